@@ -1,0 +1,90 @@
+# setup.py drives this for the extension. The C++ tests need neither PyTorch nor CUDA.
+cmake_minimum_required(VERSION 3.25)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(crossdock VERSION ${version} LANGUAGES CXX)
+
+set(CROSSDOCK_TORCH_DIR "" CACHE PATH "The torch package to build the extension against")
+set(CROSSDOCK_ARCHITECTURES "" CACHE STRING "GPU architectures, in CMake's form; none: no CUDA")
+set(CROSSDOCK_SANITIZER "" CACHE STRING "For example thread, or address,undefined")
+option(CROSSDOCK_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(CROSSDOCK_SANITIZER)
+  add_compile_options(-g -fsanitize=${CROSSDOCK_SANITIZER} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${CROSSDOCK_SANITIZER})
+endif()
+
+find_package(Threads REQUIRED)
+add_library(crossdock_core STATIC
+  csrc/core/roster.cpp
+  csrc/core/settings.cpp
+  csrc/core/signature.cpp
+  csrc/core/status.cpp
+  csrc/transport/mesh.cpp
+  csrc/transport/monitor.cpp
+  csrc/transport/socket.cpp
+  csrc/transport/windows.cpp
+  csrc/algorithms/job.cpp
+  csrc/kernels/topology.cpp
+  csrc/cpu/engine.cpp
+  csrc/cpu/movers.cpp
+  csrc/cpu/worker.cpp)
+target_include_directories(crossdock_core PUBLIC csrc)
+target_compile_definitions(crossdock_core PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")
+target_link_libraries(crossdock_core PUBLIC Threads::Threads)
+# Lets the compiler turn the branches of float16 conversion into vector selects.
+set_source_files_properties(csrc/cpu/movers.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+
+if(CROSSDOCK_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES ${CROSSDOCK_ARCHITECTURES})
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  add_library(crossdock_cuda STATIC
+    csrc/transport/cuda_windows.cpp
+    csrc/kernels/engine.cpp
+    csrc/kernels/launch.cu)
+  string(REGEX REPLACE "([0-9]+)([0-9])[a-z]?-(real|virtual)" "\\1.\\2" built "${CROSSDOCK_ARCHITECTURES}")
+  list(REMOVE_DUPLICATES built)
+  list(JOIN built " " built)
+  target_compile_definitions(crossdock_cuda PUBLIC CROSSDOCK_WITH_CUDA PRIVATE CROSSDOCK_ARCHITECTURES="${built}")
+  target_compile_options(crossdock_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--threads=0>")
+  target_include_directories(crossdock_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(crossdock_cuda PUBLIC crossdock_core)
+endif()
+
+if(CROSSDOCK_TORCH_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  Python_add_library(_native MODULE WITH_SOABI
+    csrc/backend/backend.cpp
+    csrc/backend/collectives.cpp
+    csrc/backend/cpu_queue.cpp
+    csrc/backend/module.cpp
+    csrc/backend/queue.cpp
+    csrc/backend/request.cpp
+    csrc/backend/routing.cpp
+    csrc/backend/tensors.cpp)
+  # Not find_package(Torch), which asks for every CUDA library that PyTorch was built with.
+  # `import torch` has loaded these before the extension is.
+  target_include_directories(_native SYSTEM PRIVATE ${CROSSDOCK_TORCH_DIR}/include)
+  target_link_directories(_native PRIVATE ${CROSSDOCK_TORCH_DIR}/lib)
+  target_link_libraries(_native PRIVATE crossdock_core c10 torch_cpu torch_python)
+  target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
+  set_target_properties(_native PROPERTIES SKIP_BUILD_RPATH ON)
+  if(CROSSDOCK_ARCHITECTURES)
+    target_sources(_native PRIVATE csrc/backend/cuda_queue.cpp csrc/backend/cuda_work.cpp)
+    target_link_libraries(_native PRIVATE crossdock_cuda c10_cuda)
+  endif()
+  install(TARGETS _native DESTINATION .)
+endif()
+
+if(CROSSDOCK_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,109 @@
+// The vocabulary in which algorithms are written.
+//
+// An executor is a team of lanes that runs one task at a time: 128 threads of a CUDA block, or one
+// CPU thread. Every lane runs the same algorithm code. An executor derives from ExecutorBase and has:
+//
+//   lane(), width()           this lane's index, and how many lanes there are
+//   sync(), all(bool)         a barrier for the team; `all` also votes
+//   claim()                   the next ticket of the operation
+//   batch(), scratch()        the team's own memory; the movers below overwrite scratch
+//   count_in_order(key, c)    c[key]++, in lane order; a negative key counts nothing
+//   signal(peers, at, value)  stores a flag in each peer's window, ordered after all that the team has
+//                             read or written in windows
+//   now(), backoff()          for waits
+//
+// and the data movers, each of which is a barrier before and after:
+//
+//   copy(to, from, bytes, target)
+//   fan_out(shape)                        each row to its links
+//   reduce(shape, reduction, target, mirror)  each row from its links; `mirror` gets a copy of row 0
+//   weighted_sum(shape, dtype, weights, target)  the same, with link i scaled by weights[index[i]]
+//   scale_and_dot(shape, scaling)         fan_out, scaled, with each row's dot products
+//   reduce_scratch(to, count, pitch, bytes, reduction)  from `count` inputs in scratch
+#pragma once
+
+#include "algorithms/operation.h"
+#include "algorithms/reduction.h"
+
+namespace crossdock {
+
+// Consecutive ranks, wrapping round.
+struct Peers {
+  int first;
+  int count;
+
+  [[nodiscard]] constexpr int at(int i, int ranks) const {
+    return first + i < ranks ? first + i : first + i - ranks;
+  }
+};
+
+// Where a mover writes: a window, which will be read again soon, or a result, which will not.
+enum class Target : uint8_t { kWindow, kResult };
+
+// Rows, each with some links: its inputs in a reduction, or its copies in a fan-out. The links of
+// row r are the count[r] entries from r * fan on. A reduction skips a row that is null.
+struct Batch {
+  static constexpr int kRows = 16;
+  static constexpr int kLinks = kMaxRanks;
+
+  std::array<std::byte*, kRows> row;
+  std::array<int32_t, kRows> count;
+  std::array<std::byte*, kLinks> link;
+  std::array<int32_t, kLinks> index;
+};
+
+struct Shape {
+  int rows;
+  int fan;
+  uint32_t bytes;
+};
+
+// For a link with index i: link = weights[i] * row, and dots[i] = <row, partners + i * pitch>.
+struct Scaling {
+  DType dtype;
+  const float* weights;
+  const std::byte* partners;
+  uint64_t pitch;
+  float* dots;  // null: not wanted
+};
+
+// The least scratch that an executor has.
+inline constexpr uint32_t kScratchBytes = 28 * kKiB;
+
+class ExecutorBase {
+ public:
+  CROSSDOCK_SHARED ExecutorBase(const Context& context, uint64_t sequence, uint64_t started)
+      : context(context), sequence(sequence), started(started) {}
+
+  [[nodiscard]] CROSSDOCK_SHARED int rank() const { return context.rank; }
+  [[nodiscard]] CROSSDOCK_SHARED int ranks() const { return context.layout.ranks(); }
+  // Both lists differ by rank, which spreads the load on the links.
+  [[nodiscard]] CROSSDOCK_SHARED Peers everyone() const { return {rank(), ranks()}; }
+  [[nodiscard]] CROSSDOCK_SHARED Peers others() const { return {rank() + 1, ranks() - 1}; }
+
+  template <class T = std::byte>
+  [[nodiscard]] CROSSDOCK_SHARED T* window(int owner, uint32_t offset) const {
+    return reinterpret_cast<T*>(context.windows + context.layout.half(owner, sequence) + offset);
+  }
+
+  const Context& context;
+  uint64_t sequence;
+  uint64_t started;
+  uint64_t peer_bytes_sent = 0;  // this lane's share
+};
+
+// Calls `visit(i)` for each i below `count`, spread over the team's lanes.
+template <class Executor, class Visit>
+CROSSDOCK_SHARED void for_lanes(Executor& ex, int count, Visit visit) {
+  CROSSDOCK_NO_UNROLL
+  for (int i = ex.lane(); i < count; i += ex.width()) {
+    visit(i);
+  }
+}
+
+template <class Executor>
+CROSSDOCK_SHARED void count_sent(Executor& ex, uint64_t bytes) {
+  ex.peer_bytes_sent += ex.lane() == 0 ? bytes : 0;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "transport/layout.h"
+
+namespace crossdock {
+
+// What algorithms size their pieces by. It follows from the topology, and is equal on all ranks.
+struct Geometry {
+  Layout layout;
+  uint32_t slot_bytes;      // the best size for one task
+  uint32_t smallest_piece;  // below this, another task costs more than it gains
+  uint32_t ring_bytes;      // how much to keep in flight in a rank's ring
+  uint32_t inbox_bytes;     // and in all of its inboxes together
+  uint32_t max_depth;
+  uint32_t executors;       // tasks that a rank runs at once
+  uint32_t direct_executors;
+  uint32_t lag_percent = 50;
+
+  [[nodiscard]] constexpr int ranks() const { return layout.ranks(); }
+
+  // `wanted`, or less if the window could not hold a few such slots for each of `lanes`.
+  [[nodiscard]] constexpr uint32_t fit_slot(uint32_t wanted, uint32_t lanes) const {
+    const uint32_t room = layout.payload_bytes() / (lanes * kShallowest);
+    return round_down(lesser(wanted, room), Layout::kLine);
+  }
+
+  [[nodiscard]] constexpr uint32_t depth(uint32_t budget, uint32_t slot, uint32_t lanes) const {
+    const uint32_t wanted = greater(budget / (slot * lanes), kShallowest);
+    const uint32_t room = layout.payload_bytes() / (slot * lanes);
+    return lesser(lesser(wanted, room), lesser(max_depth, layout.max_depth()));
+  }
+
+ private:
+  static constexpr uint32_t kShallowest = 4;
+};
+
+// Cuts a message into pieces, small enough to occupy all executors and no larger than a slot.
+struct Cutter {
+  uint32_t slot_bytes;
+  uint32_t smallest;
+  uint32_t wanted_pieces;
+
+  Cutter() = default;
+  // Each piece makes `tasks_per_piece` tasks.
+  constexpr Cutter(const Geometry& geometry, uint32_t slot_bytes, uint32_t tasks_per_piece)
+      : slot_bytes(slot_bytes),
+        smallest(geometry.smallest_piece),
+        wanted_pieces(greater(geometry.executors / greater(tasks_per_piece, 1), 1)) {}
+
+  [[nodiscard]] constexpr uint32_t piece(uint64_t bytes) const {
+    if (bytes >= uint64_t{slot_bytes} * wanted_pieces) {
+      return slot_bytes;
+    }
+    const uint32_t share = ceil_div(static_cast<uint32_t>(bytes), wanted_pieces);
+    return lesser(round_up(greater(share, smallest), Layout::kLine), slot_bytes);
+  }
+
+  [[nodiscard]] constexpr uint64_t pieces(uint64_t bytes) const {
+    return ceil_div(bytes, piece(bytes));
+  }
+};
+
+}  // namespace crossdock

@@ -1,0 +1,74 @@
+// What every operation has, whichever algorithm carries it out.
+#pragma once
+
+#include "core/status.h"
+#include "transport/layout.h"
+
+namespace crossdock {
+
+// Some of a user's memory.
+struct Span {
+  std::byte* data = nullptr;
+  uint64_t bytes = 0;
+};
+
+// One span for each peer: what a rank sends to it, or where that peer's data goes.
+struct Spans {
+  static constexpr int kEveryone = -1;
+
+  Span first;
+  int64_t stride = 0;
+  const Span* table = nullptr;  // replaces `first` and `stride` where the spans are irregular
+  int only = kEveryone;         // other peers' spans are empty
+
+  CROSSDOCK_SHARED Span operator[](int peer) const {
+    if (table != nullptr) {
+      return table[peer];
+    }
+    return only == kEveryone || only == peer ? Span{first.data + (stride * peer), first.bytes}
+                                             : Span{};
+  }
+};
+
+struct Operation {
+  Signature signature;
+  Spans sent;
+  Spans received;
+};
+
+// What a failed operation does about the work that follows it.
+enum class Ending : uint8_t {
+  kReport,  // nothing: the host is waiting and will raise
+  kPoison,  // fill the outputs with NaN
+  kHold,    // keep the stream blocked until the process has ended
+};
+
+// A rank's private counters. They live beside its executors, so that CUDA graphs can replay.
+struct Progress {
+  uint64_t sequence;
+  uint64_t owner;  // the launch that is running, or that failed
+  uint64_t peer_bytes_sent;
+  uint32_t failed;
+  uint32_t parties_done;
+  uint32_t blocks_counted;
+  uint32_t first_bad_id;  // as the complement of its position, so that zero means none
+  alignas(Layout::kLine) uint32_t next_ticket;
+};
+
+// Everything that an executor is told, apart from its job.
+struct Context {
+  std::byte* windows;
+  Progress* progress;
+  Status* status;
+  uint64_t timeout_ns;
+  uint64_t launch;
+  Layout layout;
+  int rank;
+  Ending ending;
+  Fingerprint fingerprint;
+  uint64_t salt;  // a hash of the fingerprint
+  Spans sent;
+  Spans received;
+};
+
+}  // namespace crossdock

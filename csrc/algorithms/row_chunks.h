@@ -1,0 +1,80 @@
+#pragma once
+
+#include "algorithms/geometry.h"
+#include "algorithms/plan.h"
+
+namespace crossdock {
+
+// Some columns of some consecutive tokens.
+struct RowChunk {
+  int first_token;
+  int tokens;  // of the rank that has most
+  uint32_t piece;
+  uint64_t column;
+  uint32_t bytes;
+
+  [[nodiscard]] constexpr int tokens_below(int end) const {
+    return greater(lesser(tokens, end - first_token), 0);
+  }
+};
+
+// Cuts a batch into chunks that fit a slot: several narrow rows, or a piece of a very wide one.
+// A slot holds the rows, and after them `note_bytes` for each of their top-k slots.
+class RowChunks {
+ public:
+  RowChunks() = default;
+  constexpr RowChunks(const Geometry& geometry, const Plan& plan, uint64_t row_bytes,
+                      uint32_t note_bytes, uint32_t lanes)
+      : row_bytes_(row_bytes), most_tokens_(plan.most_tokens) {
+    const uint32_t notes = note_bytes * plan.top_k;
+    const uint32_t room = geometry.fit_slot((2 * geometry.slot_bytes) + notes + Layout::kLine, lanes);
+    const uint32_t widest = round_down(room - lesser(notes, room / 2), Layout::kLine);
+    pieces_ = static_cast<uint32_t>(greater(ceil_div(row_bytes, widest), 1));
+    pitch_ = static_cast<uint32_t>(pieces_ == 1 ? row_bytes
+                                                : round_up(ceil_div(row_bytes, pieces_), Layout::kLine));
+
+    // Small batches get small chunks, so that every executor has one.
+    const int64_t share = int64_t{plan.most_tokens} * geometry.ranks() / geometry.executors;
+    const uint32_t fitting = lesser(geometry.slot_bytes / greater(pitch_, 1), room / (pitch_ + notes));
+    const int batch_limit = lesser(Batch::kRows, Batch::kLinks / plan.top_k);
+    const int64_t tokens = lesser(lesser(share, fitting), batch_limit);
+    tokens_ = pieces_ > 1 ? 1 : static_cast<int>(greater(tokens, 1));
+
+    notes_offset_ = round_up(tokens_ * pitch_, 16);
+    slot_bytes_ = round_up(notes_offset_ + (tokens_ * notes), Layout::kLine);
+  }
+
+  [[nodiscard]] constexpr uint64_t count() const {
+    return ceil_div<uint64_t>(most_tokens_, tokens_) * pieces_;
+  }
+  [[nodiscard]] constexpr uint32_t pieces() const { return pieces_; }
+  [[nodiscard]] constexpr uint64_t row_bytes() const { return row_bytes_; }
+  [[nodiscard]] constexpr uint32_t slot_bytes() const { return slot_bytes_; }
+
+  [[nodiscard]] CROSSDOCK_SHARED std::byte* row_in(std::byte* slot, int token) const {
+    return slot + (token * pitch_);
+  }
+  template <class Note>
+  [[nodiscard]] CROSSDOCK_SHARED Note* notes_in(std::byte* slot) const {
+    return reinterpret_cast<Note*>(slot + notes_offset_);
+  }
+
+  constexpr RowChunk operator[](uint32_t chunk) const {
+    const int first_token = static_cast<int>(chunk / pieces_) * tokens_;
+    const uint32_t piece = chunk % pieces_;
+    const uint64_t column = lesser(uint64_t{piece} * pitch_, row_bytes_);
+    return {first_token, lesser(tokens_, most_tokens_ - first_token), piece, column,
+            clipped(column, pitch_, row_bytes_)};
+  }
+
+ private:
+  uint64_t row_bytes_ = 0;
+  int most_tokens_ = 0;
+  int tokens_ = 0;
+  uint32_t pieces_ = 0;
+  uint32_t pitch_ = 0;
+  uint32_t notes_offset_ = 0;
+  uint32_t slot_bytes_ = 0;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,93 @@
+// The life of an operation on one rank.
+//
+// A job is a list of tasks, in an order in which each depends only on earlier ones, on any rank.
+// Executors claim tasks by ticket and block in them. The earliest unfinished task can therefore
+// always run, so one executor is enough and no number of them can deadlock.
+//
+// A job has `tasks()`, `run(executor, task)`, which returns false on failure, and
+// `for_each_result(context, visit)`.
+#pragma once
+
+#include "algorithms/wait.h"
+
+namespace crossdock {
+
+template <class Executor>
+CROSSDOCK_SHARED void announce(Executor& ex) {
+  for_lanes(ex, ex.ranks() * kFingerprintWords, [&](int i) {
+    const int peer = i / kFingerprintWords;
+    const int word = i % kFingerprintWords;
+    store_word(fingerprint_in(ex.context, ex.sequence, peer, ex.rank())[word],
+               fingerprint_stamp(ex.sequence) |
+                   fingerprint_word(ex.context, ex.context.sent, peer, word));
+  });
+}
+
+// A peer that differs is never ready, and the wait then finds out why.
+template <class Executor>
+CROSSDOCK_SHARED void agree(Executor& ex) {
+  await_all(ex, ex.everyone(), [&](int peer) {
+    return compare_fingerprint(ex.context, ex.sequence, peer) == Verdict::kAgrees;
+  });
+}
+
+template <class Executor, class Job>
+CROSSDOCK_SHARED void run_tasks(Executor& ex, const Job& job) {
+  const uint32_t tasks = job.tasks();
+  uint32_t ticket = ex.claim();
+  if (ticket == 0) {
+    announce(ex);
+  }
+  for (; ticket < tasks; ticket = ex.claim()) {
+    if (!job.run(ex, ticket)) {
+      return;
+    }
+  }
+  if (ticket == tasks) {
+    agree(ex);
+  }
+}
+
+// A party is a CUDA block or a CPU thread. These are for one of its threads.
+struct Entry {
+  uint64_t sequence;
+  bool admitted;  // false: another launch is running, or an earlier one failed
+  bool failed;
+};
+
+CROSSDOCK_SHARED Entry enter(const Context& context) {
+  Progress& progress = *context.progress;
+  const uint64_t owner = replace_if(progress.owner, 0, context.launch);
+  const Entry entry{.sequence = load_word(progress.sequence),
+                    .admitted = owner == 0 || owner == context.launch,
+                    .failed = load_word(progress.failed) != 0};
+  if (!entry.admitted) {
+    report(context, entry.sequence, {Cause::kOverlap, context.rank});
+  }
+  return entry;
+}
+
+enum class Outcome : uint8_t { kOthersRunning, kSucceeded, kFailed };
+
+CROSSDOCK_SHARED Outcome leave(const Context& context, const Entry& entry, uint32_t parties) {
+  Progress& progress = *context.progress;
+  if (!entry.admitted) {
+    return Outcome::kFailed;
+  }
+  if (parties > 1 && add_ordered(progress.parties_done, 1) != parties - 1) {
+    return Outcome::kOthersRunning;
+  }
+  const bool failed = load_word(progress.failed) != 0;
+  progress.parties_done = 0;
+  progress.blocks_counted = 0;
+  progress.first_bad_id = 0;
+  progress.next_ticket = 0;
+  if (failed) {
+    return Outcome::kFailed;
+  }
+  store_word(progress.sequence, entry.sequence + 1);
+  store_word(progress.owner, 0);
+  return Outcome::kSucceeded;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,83 @@
+// The one way in which an algorithm waits, and what ends a wait that cannot succeed.
+#pragma once
+
+#include "algorithms/executor.h"
+#include "algorithms/fingerprints.h"
+
+namespace crossdock {
+
+struct Obstacle {
+  Cause cause;
+  int peer;
+};
+
+// Records the rank's first fault for the host, and stops its other executors.
+CROSSDOCK_SHARED_COLD inline void report(const Context& context, uint64_t sequence,
+                                         Obstacle obstacle) {
+  if (replace_if(context.progress->failed, 0, 1) != 0) {
+    return;
+  }
+  Fault& fault = context.status->fault;
+  fault.cause = obstacle.cause;
+  fault.peer = obstacle.peer;
+  fault.sequence = sequence;
+  fault.timeout_ns = context.timeout_ns;
+  uint64_t* found = fingerprint_in(context, sequence, context.rank, obstacle.peer);
+  for (int i = 0; i < kFingerprintWords; ++i) {
+    fault.expected[i] = fingerprint_word(context, context.received, obstacle.peer, i);
+    fault.found[i] = load_word(found[i]) & kFingerprintMask;
+  }
+  for (int peer = 0; peer < context.layout.ranks(); ++peer) {
+    fault.absent[peer] = compare_fingerprint(context, sequence, peer) == Verdict::kAbsent;
+  }
+  store_flag(context.status->faulted, 1);
+}
+
+CROSSDOCK_SHARED_COLD inline Obstacle find_obstacle(const Context& context, uint64_t sequence,
+                                                    uint64_t elapsed_ns, int awaited) {
+  // Read first: a peer's reason for leaving reaches the abort word before its departure shows.
+  const bool departed = load_flag(context.status->departed[awaited]) != 0;
+  for (int peer = 0; peer < context.layout.ranks(); ++peer) {
+    if (compare_fingerprint(context, sequence, peer) == Verdict::kDiffers) {
+      return {Cause::kMismatch, peer};
+    }
+  }
+  if (load_word(context.progress->failed) != 0 || load_flag(context.status->abort) != 0) {
+    return {Cause::kAborted, awaited};
+  }
+  if (departed) {
+    return {Cause::kDeparted, awaited};
+  }
+  return {elapsed_ns > context.timeout_ns ? Cause::kTimeout : Cause::kNone, awaited};
+}
+
+// One lane waits until `ready()`, which depends on `peer`. Returns false if the operation failed.
+template <class Executor, class Ready>
+CROSSDOCK_SHARED bool await(Executor& ex, int peer, Ready ready) {
+  Obstacle obstacle{Cause::kNone, peer};
+  // An obstacle counts only after one more look: a peer may have done its part just before it left.
+  for (auto backoff = ex.backoff(); !ready();) {
+    if (obstacle.cause != Cause::kNone) {
+      report(ex.context, ex.sequence, obstacle);
+      return false;
+    }
+    if (backoff.pause()) {
+      obstacle = find_obstacle(ex.context, ex.sequence, ex.now() - ex.started, peer);
+    }
+  }
+  return true;
+}
+
+// The team waits until `ready(peer)` for each of `peers`. The last lanes poll, so that the first
+// can meanwhile fetch what the task needs next.
+template <class Executor, class Ready>
+CROSSDOCK_SHARED bool await_all(Executor& ex, Peers peers, Ready ready) {
+  bool ok = true;
+  for (int i = ex.width() - 1 - ex.lane(); ok && i < peers.count; i += ex.width()) {
+    const int peer = peers.at(i, ex.ranks());
+    ok = await(ex, peer, [&] { return ready(peer); });
+  }
+  return ex.all(ok);
+}
+
+}  // namespace crossdock

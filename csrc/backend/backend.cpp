@@ -1,0 +1,151 @@
+#include "backend/backend.h"
+
+#include <unistd.h>
+
+namespace crossdock {
+namespace {
+
+class TorchStore : public Store {
+ public:
+  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+
+  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
+  bool has(const std::vector<std::string>& keys) override { return store_->check(keys); }
+
+  std::vector<std::string> get(const std::vector<std::string>& keys) override {
+    std::vector<std::string> values;
+    for (const std::vector<uint8_t>& value : store_->multiGet(keys)) {
+      values.emplace_back(value.begin(), value.end());
+    }
+    return values;
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Store> store_;
+};
+
+// A store outlives its groups, and a new group may get the prefix of an old one. So keys carry
+// torchrun's attempt, and how many groups this rank has made under the prefix.
+std::string fresh_key(c10d::Store& store, int rank) {
+  const char* attempt = std::getenv("TORCHELASTIC_RESTART_COUNT");
+  const std::string prefix = text("crossdock/", attempt != nullptr ? attempt : "0");
+  return text(prefix, "/", store.add(text(prefix, "/groups/", rank), 1));
+}
+
+}  // namespace
+
+Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
+                 std::chrono::milliseconds timeout, const Settings& settings)
+    : c10d::Backend(roster.rank, roster.size()),
+      options_(c10::make_intrusive<Options>(kBackendName, timeout)),
+      process_(getpid()) {
+  TORCH_CHECK_VALUE(size_ <= kMaxRanks, "a crossdock group has at most ", kMaxRanks, " ranks, not ", size_);
+  options_->group_name = roster.group;
+  options_->global_ranks_in_group.assign(roster.global_ranks.begin(), roster.global_ranks.end());
+
+  const std::string key = fresh_key(*store, rank_);
+  auto meeting = [&](const char* device) {
+    return Meeting{std::make_shared<TorchStore>(store), text(key, "/", device), roster, timeout};
+  };
+  queues_.push_back(make_cpu_queue(meeting("cpu"), settings));
+  if (auto cuda = make_cuda_queue(meeting("cuda"), settings)) {
+    queues_.push_back(std::move(cuda));
+  }
+  init();
+}
+
+Backend::~Backend() {
+  Backend::shutdown();
+  if (in_forked_child()) {
+    // Their threads did not come along, and their CUDA handles are the parent's.
+    for (auto& queue : queues_) {
+      std::ignore = queue.release();
+    }
+  }
+}
+
+bool Backend::in_forked_child() const { return getpid() != process_; }
+
+void Backend::check_usable() const {
+  TORCH_CHECK(!in_forked_child(), "a crossdock group cannot be used from a forked process");
+  for (const auto& queue : queues_) {
+    queue->check();
+  }
+  TORCH_CHECK(!closed_, "this crossdock group has been destroyed");
+}
+
+WorkPtr Backend::submit(Call call, Body body) {
+  check_usable();
+  TORCH_CHECK_VALUE(call.device.is_cpu() || call.device.is_cuda(),
+                    "crossdock takes CPU and CUDA tensors, not ", call.device);
+  TORCH_CHECK(call.device.is_cpu() || queues_.size() > 1,
+              "Crossdock was built without CUDA, so reinstall it from source against this PyTorch "
+              "with pip install --force-reinstall --no-cache-dir.");
+  if (call.timeout.count() < 0) {
+    call.timeout = options_->timeout;
+  }
+  ++calls_;
+  Queue& queue = call.device.is_cpu() ? *queues_.front() : *queues_.back();
+  return queue.submit(std::move(call), std::move(body));
+}
+
+void Backend::reserve(at::Device device) {
+  submit({"crossdock:reserve", c10d::OpType::UNKNOWN, device, false, c10d::kUnsetTimeout, {}, {}},
+         [](Engine& /*engine*/) {});
+}
+
+void Backend::check() {
+  check_usable();
+  for (const auto& queue : queues_) {
+    queue->marker()();
+  }
+  check_usable();
+}
+
+void Backend::release() {
+  check();
+  for (const auto& queue : queues_) {
+    bytes_sent_before_release_ += queue->peer_bytes_sent();
+    queue->release();
+  }
+}
+
+Backend::Stats Backend::stats() {
+  TORCH_CHECK(!in_forked_child(), "a crossdock group cannot be used from a forked process");
+  Stats stats{.peer_bytes_sent = bytes_sent_before_release_};
+  for (const auto& queue : queues_) {
+    stats.peer_bytes_sent += queue->peer_bytes_sent();
+    stats.window_bytes = greater(stats.window_bytes, queue->window_bytes());
+  }
+  return stats;
+}
+
+c10d::ErrorType Backend::getError() {
+  try {
+    for (const auto& queue : queues_) {
+      queue->check();
+    }
+  } catch (const Error&) {
+    return c10d::ErrorType::COMM_ERROR;
+  }
+  return c10d::ErrorType::SUCCESS;
+}
+
+void Backend::abort() {
+  for (const auto& queue : queues_) {
+    if (!in_forked_child()) {
+      queue->abort();
+    }
+  }
+}
+
+void Backend::shutdown() {
+  if (in_forked_child() || closed_.exchange(true)) {
+    return;
+  }
+  for (const auto& queue : queues_) {
+    queue->release();
+  }
+}
+
+}  // namespace crossdock

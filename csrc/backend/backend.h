@@ -1,0 +1,87 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "backend/queue.h"
+
+namespace crossdock {
+
+class Request;
+
+inline constexpr const char* kBackendName = "crossdock";
+
+// One group, for CPU and CUDA tensors. Its collectives are in collectives.cpp.
+class Backend : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+
+  struct Stats {
+    uint64_t window_bytes = 0;
+    uint64_t peer_bytes_sent = 0;
+  };
+
+  Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
+          std::chrono::milliseconds timeout, const Settings& settings);
+  ~Backend() override;
+
+  [[nodiscard]] const std::string getBackendName() const override { return kBackendName; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  void setTimeout(std::chrono::milliseconds timeout) override { options_->timeout = timeout; }
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return calls_; }
+  c10d::ErrorType getError() override;
+  void abort() override;
+  void shutdown() override;
+
+  // A timeout below zero means the group's.
+  WorkPtr submit(Call call, Body body);
+
+  void reserve(at::Device device);
+  void release();
+  // Waits for the group's calls, and throws if one failed.
+  void check();
+  Stats stats();
+  uint32_t next_routing() { return routings_++; }
+
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) override;
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                         const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& opts) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                        std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& opts) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
+  WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+
+ private:
+  template <class CollectiveOptions>
+  WorkPtr perform(const char* title, c10d::OpType type, const CollectiveOptions& opts,
+                  std::vector<Request> requests);
+  [[nodiscard]] uint16_t checked_root(int64_t root) const;
+  // Throws if the group has failed, or cannot be used from here.
+  void check_usable() const;
+  [[nodiscard]] bool in_forked_child() const;
+
+  c10::intrusive_ptr<Options> options_;
+  // The CPU's, then CUDA's if the build has it.
+  std::vector<std::unique_ptr<Queue>> queues_;
+  pid_t process_;
+  std::atomic<bool> closed_ = false;
+  std::atomic<uint64_t> calls_ = 0;
+  std::atomic<uint64_t> bytes_sent_before_release_ = 0;
+  std::atomic<uint32_t> routings_ = 0;
+};
+
+}  // namespace crossdock

@@ -1,0 +1,120 @@
+// The Python module crossdock._native. python/crossdock/_native.pyi has its types.
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend/process_group.h"
+#include "backend/routing.h"
+
+namespace crossdock {
+namespace {
+
+namespace py = pybind11;
+using BackendPtr = c10::intrusive_ptr<Backend>;
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Every Backend that may still be alive. Guarded by the GIL.
+std::vector<c10::weak_intrusive_ptr<Backend>>& backends() {
+  static auto* const list = new std::vector<c10::weak_intrusive_ptr<Backend>>;
+  return *list;
+}
+
+BackendPtr make_backend(const StorePtr& store, const std::string& group, int rank,
+                        const std::vector<int>& global_ranks, std::chrono::milliseconds timeout,
+                        const Settings& settings) {
+  BackendPtr backend;
+  {
+    const py::gil_scoped_release released;
+    backend = c10::make_intrusive<Backend>(store, Roster{group, rank, global_ranks, {}}, timeout, settings);
+  }
+  std::erase_if(backends(), [](const auto& weak) { return weak.expired(); });
+  backends().emplace_back(backend);
+  return backend;
+}
+
+void shut_down_all(bool abort) {
+  std::vector<BackendPtr> alive;
+  for (const auto& weak : std::exchange(backends(), {})) {
+    if (BackendPtr backend = weak.lock()) {
+      alive.push_back(std::move(backend));
+    }
+  }
+  const py::gil_scoped_release released;
+  for (const BackendPtr& backend : alive) {
+    if (abort) {
+      backend->abort();
+    }
+  }
+  for (const BackendPtr& backend : alive) {
+    backend->shutdown();
+  }
+}
+
+void translate_error(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const py::object type = py::module_::import("crossdock._error").attr("Error");
+    py::set_error(type, type(error.what(), error.ranks()));
+  }
+}
+
+void bind_backend(py::module_& module) {
+  py::class_<Settings>(module, "Settings")
+      .def(py::init(&read_settings))
+      .def_readonly("window_bytes", &Settings::window_bytes)
+      .def_readonly("num_sms", &Settings::num_sms)
+      .def_readonly("peer_access", &Settings::peer_access)
+      .def_readwrite("bulk_copies", &Settings::bulk_copies)
+      .def_readwrite("first_sequence", &Settings::first_sequence)
+      .def_readwrite("max_depth", &Settings::max_depth);
+
+  py::class_<Backend, c10d::Backend, BackendPtr>(module, "Backend")
+      .def_static("create", &make_backend)
+      .def("reserve", &Backend::reserve, WithoutGil())
+      .def("release", &Backend::release, WithoutGil())
+      .def("check", &Backend::check, WithoutGil())
+      .def(
+          "stats",
+          [](Backend& backend) {
+            const Backend::Stats stats = backend.stats();
+            return std::pair(stats.window_bytes, stats.peer_bytes_sent);
+          },
+          WithoutGil());
+
+  // Returned as its base, unbound: PyTorch checks `type(group) is ProcessGroup`.
+  module.def("make_process_group", [](const StorePtr& store, const BackendPtr& backend) {
+    return c10::intrusive_ptr<c10d::ProcessGroup>(c10::make_intrusive<ProcessGroup>(store, backend));
+  });
+  module.def("shut_down_all", &shut_down_all);
+}
+
+void bind_routing(py::module_& module) {
+  py::class_<Routing, std::shared_ptr<Routing>>(module, "Routing")
+      .def("combine", &Routing::combine, WithoutGil())
+      .def("dispatch_backward", &Routing::dispatch_backward, WithoutGil())
+      .def("combine_backward", &Routing::combine_backward, WithoutGil())
+      .def("belongs_to", &Routing::belongs_to);
+
+  module.def(
+      "dispatch",
+      [](const BackendPtr& backend, int experts, const at::Tensor& x, const at::Tensor& ids,
+         const Routing::MaybeTensor& weights, bool rows_need_grad, bool weights_need_grad) {
+        auto d = Routing::dispatch(backend, experts, x, ids, weights, {rows_need_grad, weights_need_grad});
+        return std::tuple(d.routing, d.rows, d.weights, d.offsets, d.counts);
+      },
+      WithoutGil());
+  module.def("first_expert",
+             [](int experts, int ranks, int rank) { return Placement{experts, ranks}.first(rank); });
+  module.attr("MAX_EXPERTS") = kMaxExperts;
+}
+
+}  // namespace
+}  // namespace crossdock
+
+PYBIND11_MODULE(_native, module) {
+  pybind11::module_::import("torch.distributed");
+  pybind11::register_exception_translator(&crossdock::translate_error);
+  crossdock::bind_backend(module);
+  crossdock::bind_routing(module);
+}

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace crossdock {
+
+enum class OnError : uint8_t { kExit, kRaise };
+
+struct Settings {
+  uint64_t window_bytes = 0;  // 0: the default for the kind of memory
+  int num_sms = 0;            // 0: follow the topology
+  bool peer_access = true;
+  OnError on_error = OnError::kExit;
+
+  // Seams for tests. No variable or public option reaches them.
+  bool bulk_copies = true;
+  uint64_t first_sequence = 0;
+  uint32_t max_depth = 0;  // 0: as deep as the window allows
+};
+
+// Takes each setting from `options`, by its name in crossdock.Options, or else from its CROSSDOCK_
+// variable. Throws std::invalid_argument, naming the setting.
+Settings read_settings(const std::map<std::string, std::string>& options);
+
+}  // namespace crossdock

@@ -1,0 +1,87 @@
+// An operation's fingerprint: what all ranks must agree on before any of them completes it.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "core/portable.h"
+
+namespace crossdock {
+
+enum class Kind : uint8_t {
+  kBarrier,
+  kAllReduce,
+  kBroadcast,
+  kAllGather,
+  kReduceScatter,
+  kAllToAll,
+  kReduce,
+  kGather,
+  kScatter,
+  kRoute,
+  kDispatch,
+  kCombine,
+  kDispatchBackward,
+  kCombineBackward,
+};
+
+enum class DType : uint8_t {
+  kOther,
+  kFloat64,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt8,
+  kUInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kBool,
+  kComplex32,
+  kComplex64,
+  kComplex128,
+};
+
+enum class ReduceOp : uint8_t { kNone, kSum, kAverage, kProduct, kMin, kMax, kAnd, kOr, kXor };
+
+// Bits of Signature::flags, for dispatch and combine.
+inline constexpr uint8_t kRowsNeedGrad = 1;
+inline constexpr uint8_t kWeightsNeedGrad = 2;
+inline constexpr uint8_t kWeighted = 4;
+
+struct Signature {
+  Kind kind = Kind::kBarrier;
+  DType dtype = DType::kOther;
+  ReduceOp op = ReduceOp::kNone;
+  uint8_t flags = 0;
+  uint16_t root = 0;
+  uint64_t elements = 0;  // of the whole collective, or of one row
+  uint16_t experts = 0;
+  uint8_t top_k = 0;
+  uint32_t routing = 0;  // which dispatch this belongs to, modulo 2^24
+};
+
+// A signature as it travels, 48 bits to a word. The last word differs by pair of ranks: the bytes
+// that one sends to the other.
+inline constexpr int kFingerprintWords = 4;
+inline constexpr int kFingerprintBits = 48;
+using Fingerprint = std::array<uint64_t, kFingerprintWords>;
+
+constexpr Fingerprint pack(const Signature& s) {
+  auto field = [](auto value, int shift) { return static_cast<uint64_t>(value) << shift; };
+  return {field(s.kind, 0) | field(s.dtype, 8) | field(s.op, 16) | field(s.flags, 24) |
+              field(s.root, 32),
+          s.elements, field(s.experts, 0) | field(s.top_k, 16) | field(s.routing & 0xffffff, 24),
+          0};
+}
+
+Signature unpack(const Fingerprint& words);
+
+const char* name(Kind kind);
+const char* name(DType dtype);
+const char* name(ReduceOp op);
+
+// For example "all_reduce(float32, 1024 elements, sum)".
+std::string describe(const Signature& signature);
+
+}  // namespace crossdock

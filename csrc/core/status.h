@@ -1,0 +1,49 @@
+// The page of host memory through which a rank's executors and its host threads talk.
+#pragma once
+
+#include <array>
+
+#include "core/limits.h"
+#include "core/roster.h"
+#include "core/signature.h"
+
+namespace crossdock {
+
+enum class Cause : uint32_t { kNone, kAborted, kMismatch, kDeparted, kTimeout, kOverlap };
+
+// Why an operation gave up.
+struct Fault {
+  Cause cause;
+  int32_t peer;
+  uint64_t sequence;
+  uint64_t timeout_ns;
+  Fingerprint expected;
+  Fingerprint found;
+  std::array<bool, kMaxRanks> absent;  // ranks that had not started the operation
+};
+
+// What the host needs from a routing plan in order to allocate its results.
+struct RouteSummary {
+  int64_t rows;
+  int64_t most_tokens;
+  int64_t bad_rank;  // the first rank with an id out of range, or -1
+  int64_t bad_position;
+  int64_t bad_id;
+};
+
+struct Status {
+  // Written by the host.
+  uint32_t abort;
+  std::array<uint32_t, kMaxRanks> departed;
+
+  // Written by executors.
+  uint32_t faulted;   // a flag for `fault`
+  uint32_t holding;   // a failed kernel is holding its stream until the process ends
+  uint64_t reported;  // the last launch that the host waited for; a flag for `route`
+  Fault fault;
+  RouteSummary route;
+};
+
+Error explain(const Fault& fault, const Roster& roster);
+
+}  // namespace crossdock

@@ -1,0 +1,69 @@
+#include "cpu/engine.h"
+
+#include <sched.h>
+
+#include "algorithms/run.h"
+
+namespace crossdock::cpu {
+namespace {
+
+// Results larger than this would only push the windows out of the cache.
+constexpr uint64_t kStreamingBytes = 8 * kMiB;
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
+Geometry geometry_for(uint64_t window_bytes, int ranks, const Settings& settings) {
+  // Beyond a few cache lines, packets cost more than the flag that they save.
+  constexpr uint32_t kDirectBytes = 128;
+  constexpr uint32_t kSlotBytes = 64 * kKiB;
+  return {.layout = Layout(window_bytes, ranks, kDirectBytes),
+          .slot_bytes = kSlotBytes,
+          .smallest_piece = Layout::kLine,
+          .ring_bytes = 1 * kMiB,
+          .inbox_bytes = 2 * kMiB,
+          .max_depth = settings.max_depth != 0 ? settings.max_depth : UINT32_MAX,
+          .executors = 1,
+          .direct_executors = 1};
+}
+
+}  // namespace
+
+Engine::Engine(const Meeting& meeting, const Settings& settings)
+    : crowded_(meeting.roster.size() > usable_cores()) {
+  Mesh mesh(meeting);
+  const uint64_t bytes = agree_on_window_bytes(mesh, settings.window_bytes, kDefaultHostWindowBytes);
+  windows_ = share_host_windows(mesh, bytes);
+  geometry_ = geometry_for(bytes, meeting.roster.size(), settings);
+  progress_ = std::make_shared<Progress>();
+  progress_->sequence = settings.first_sequence;
+  status_ = std::make_shared<Status>();
+  monitor_ = std::make_unique<Monitor>(std::move(mesh), *status_, /*watch_kernels=*/false);
+  set_timeout(meeting.timeout);
+}
+
+void Engine::run(const Operation& operation, const Job& job) {
+  monitor_->check();
+  const Context context = context_for(operation, Ending::kReport);
+  const Entry entry = enter(context);
+  std::visit(
+      [&](const auto& algorithm) {
+        uint64_t result_bytes = 0;
+        algorithm.for_each_result(context, [&](Span span) { result_bytes += span.bytes; });
+        const bool streaming = result_bytes >= kStreamingBytes;
+        Executor executor(context, entry.sequence, workspace_, {crowded_, streaming});
+        run_tasks(executor, algorithm);
+        if (streaming) {
+          finish_streaming();
+        }
+        add_relaxed(progress_->peer_bytes_sent, executor.peer_bytes_sent);
+      },
+      job);
+  if (leave(context, entry, 1) == Outcome::kFailed) {
+    monitor_->check();
+  }
+}
+
+}  // namespace crossdock::cpu

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cstring>
+
+#include "algorithms/direct.h"
+#include "core/deadline.h"
+#include "cpu/movers.h"
+
+namespace crossdock::cpu {
+
+// A thread's own memory, kept between operations.
+struct Workspace {
+  Batch batch;
+  alignas(64) std::array<std::byte, greater(kScratchBytes, Direct::kTaskBytes)> scratch;
+};
+
+// One thread, as a team of one lane. algorithms/executor.h describes the methods.
+class Executor : public ExecutorBase {
+ public:
+  struct Habits {
+    bool crowded = false;    // there are more ranks than cores
+    bool streaming = false;  // the results are too large for the cache
+  };
+
+  Executor(const Context& context, uint64_t sequence, Workspace& workspace, Habits habits)
+      : ExecutorBase(context, sequence, now()), workspace_(workspace), habits_(habits) {}
+
+  static constexpr int lane() { return 0; }
+  static constexpr int width() { return 1; }
+  static void sync() {}
+  static bool all(bool vote) { return vote; }
+  static uint64_t now() { return host_nanoseconds(); }
+  [[nodiscard]] Backoff backoff() const { return Backoff(habits_.crowded); }
+  [[nodiscard]] uint32_t claim() const { return add_relaxed(context.progress->next_ticket, 1); }
+  Batch& batch() { return workspace_.batch; }
+  std::byte* scratch() { return workspace_.scratch.data(); }
+
+  static uint32_t count_in_order(int key, uint32_t* counters) { return key < 0 ? 0 : counters[key]++; }
+
+  void signal(Peers peers, uint32_t offset, uint64_t value) const {
+    for (int i = 0; i < peers.count; ++i) {
+      store_flag(*window<uint64_t>(peers.at(i, ranks()), offset), value);
+    }
+  }
+
+  void copy(std::byte* to, const std::byte* from, uint32_t bytes, Target target) const {
+    if (bytes == 0) {
+      return;
+    }
+    if (habits_.streaming && target == Target::kResult) {
+      stream(to, from, bytes);
+    } else {
+      std::memcpy(to, from, bytes);
+    }
+  }
+
+  void fan_out(Shape shape) {
+    for (int row = 0; row < shape.rows; ++row) {
+      for (std::byte* link : links(shape, row)) {
+        copy(link, batch().row[row], shape.bytes, Target::kResult);
+      }
+    }
+  }
+
+  void reduce(Shape shape, Reduction reduction, Target /*target*/, std::byte* mirror) {
+    reduce_rows(shape, reduction, nullptr);
+    if (mirror != nullptr) {
+      // Its lines are in the cache, having just been read.
+      copy(mirror, batch().row[0], shape.bytes, Target::kWindow);
+    }
+  }
+
+  void weighted_sum(Shape shape, DType dtype, const float* weights, Target /*target*/) {
+    reduce_rows(shape, {dtype, ReduceOp::kSum}, weights);
+  }
+
+  void scale_and_dot(Shape shape, const Scaling& scaling) {
+    for (int row = 0; row < shape.rows; ++row) {
+      std::byte* const& source = batch().row[row];
+      for (int link = row * shape.fan; link < (row * shape.fan) + batch().count[row]; ++link) {
+        const int32_t index = batch().index[link];
+        cpu::reduce(batch().link[link], {&source, 1}, &scaling.weights[index], shape.bytes,
+                    {scaling.dtype, ReduceOp::kSum});
+        if (scaling.dots != nullptr) {
+          scaling.dots[index] =
+              dot(source, scaling.partners + (index * scaling.pitch), shape.bytes, scaling.dtype);
+        }
+      }
+    }
+  }
+
+  void reduce_scratch(std::byte* to, int count, uint32_t pitch, uint32_t bytes, Reduction reduction) {
+    for (int i = 0; i < count; ++i) {
+      batch().link[i] = scratch() + (size_t{pitch} * i);
+    }
+    cpu::reduce(to, {batch().link.data(), static_cast<size_t>(count)}, nullptr, bytes, reduction);
+  }
+
+ private:
+  std::span<std::byte* const> links(Shape shape, int row) {
+    return std::span(batch().link).subspan(row * shape.fan, batch().count[row]);
+  }
+
+  void reduce_rows(Shape shape, Reduction reduction, const float* weights) {
+    std::array<float, kMaxTopK> gathered;
+    for (int row = 0; row < shape.rows && shape.bytes > 0; ++row) {
+      for (int i = 0; weights != nullptr && i < batch().count[row]; ++i) {
+        gathered[i] = weights[batch().index[(row * shape.fan) + i]];
+      }
+      if (batch().row[row] != nullptr) {
+        cpu::reduce(batch().row[row], links(shape, row),
+                    weights != nullptr ? gathered.data() : nullptr, shape.bytes, reduction);
+      }
+    }
+  }
+
+  Workspace& workspace_;
+  Habits habits_;
+};
+
+}  // namespace crossdock::cpu

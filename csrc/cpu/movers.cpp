@@ -1,0 +1,120 @@
+#include "cpu/movers.h"
+
+#include <array>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
+// The sanitizers' runtimes are not yet up when the loader chooses among clones.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#define CROSSDOCK_VECTORISED [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
+#else
+#define CROSSDOCK_VECTORISED
+#endif
+
+namespace crossdock::cpu {
+namespace {
+
+// Elements per pass over the inputs. Their accumulators stay in the first-level cache.
+constexpr size_t kBlock = 512;
+
+template <class Reducer>
+CROSSDOCK_VECTORISED void reduce_as(std::byte* to, std::span<std::byte* const> inputs,
+                                    const float* weights, size_t bytes, bool average) {
+  using Value = typename Reducer::Value;
+  using Wide = typename Reducer::Wide;
+  const size_t elements = bytes / sizeof(Value);
+  alignas(64) std::array<Wide, kBlock> sums;
+  for (size_t first = 0; first < elements; first += kBlock) {
+    const size_t count = lesser(kBlock, elements - first);
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      const Value* values = reinterpret_cast<const Value*>(inputs[input]) + first;
+      const float weight = weights != nullptr ? weights[input] : 1;
+      if (input == 0) {
+        for (size_t i = 0; i < count; ++i) {
+          sums[i] = Reducer::start(Element<Value>::widen(values[i]), weight);
+        }
+      } else {
+        for (size_t i = 0; i < count; ++i) {
+          sums[i] = Reducer::fold(sums[i], Element<Value>::widen(values[i]), weight);
+        }
+      }
+    }
+    if (average) {
+      for (size_t i = 0; i < count; ++i) {
+        sums[i] /= static_cast<Wide>(inputs.size());
+      }
+    }
+    Value* results = reinterpret_cast<Value*>(to) + first;
+    for (size_t i = 0; i < count; ++i) {
+      results[i] = Element<Value>::narrow(sums[i]);
+    }
+  }
+}
+
+template <class Value>
+CROSSDOCK_VECTORISED float dot_as(const Value* a, const Value* b, size_t elements) {
+  constexpr size_t kLanes = 64;
+  std::array<float, kLanes> sums{};
+  for (size_t first = 0; first < elements; first += kLanes) {
+    const size_t count = lesser(kLanes, elements - first);
+    for (size_t i = 0; i < count; ++i) {
+      sums[i] += Element<Value>::widen(a[first + i]) * Element<Value>::widen(b[first + i]);
+    }
+  }
+  for (size_t half = kLanes / 2; half > 0; half /= 2) {
+    for (size_t i = 0; i < half; ++i) {
+      sums[i] += sums[i + half];
+    }
+  }
+  return sums[0];
+}
+
+}  // namespace
+
+void stream(std::byte* to, const std::byte* from, size_t bytes) {
+  size_t done = 0;
+#ifdef __x86_64__
+  constexpr size_t kLine = 64;
+  done = lesser(-reinterpret_cast<uintptr_t>(to) % kLine, bytes);
+  std::memcpy(to, from, done);
+  for (; done + kLine <= bytes; done += kLine) {
+    for (size_t at = done; at < done + kLine; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+  }
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
+void finish_streaming() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
+void reduce(std::byte* to, std::span<std::byte* const> inputs, const float* weights, size_t bytes,
+            Reduction reduction) {
+  if (inputs.empty()) {
+    std::memset(to, 0, bytes);
+    return;
+  }
+  with_reducer(reduction, [&](auto reducer) {
+    reduce_as<decltype(reducer)>(to, inputs, weights, bytes, reduction.op == ReduceOp::kAverage);
+  });
+}
+
+float dot(const std::byte* a, const std::byte* b, size_t bytes, DType dtype) {
+  float result = 0;
+  with_row_summer(dtype, [&](auto reducer) {
+    using Value = typename decltype(reducer)::Value;
+    result = dot_as(reinterpret_cast<const Value*>(a), reinterpret_cast<const Value*>(b),
+                    bytes / sizeof(Value));
+  });
+  return result;
+}
+
+}  // namespace crossdock::cpu

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "algorithms/engine.h"
+#include "core/settings.h"
+#include "kernels/launch.h"
+
+namespace crossdock::gpu {
+
+// Runs jobs as kernels on one GPU, which must be current in every call.
+class Engine : public crossdock::Engine {
+ public:
+  // `stream` is used for the set-up, and for jobs until the next use_stream.
+  Engine(const Meeting& meeting, const Settings& settings, int device, cudaStream_t stream);
+
+  // The caller orders jobs on different streams.
+  void use_stream(cudaStream_t stream) { stream_ = stream; }
+
+  void run(const Operation& operation, const Job& job) override;
+  uint64_t peer_bytes_sent() override;
+
+ private:
+  void allocate_private_memory(uint64_t first_sequence);
+  bool try_gpu_windows(Mesh& mesh, uint64_t bytes, int device);
+  void await_report(uint64_t launch);
+
+  cudaStream_t stream_;
+  Ending ending_;
+  Grid grid_{};
+  std::shared_ptr<Span> tables_;
+};
+
+}  // namespace crossdock::gpu

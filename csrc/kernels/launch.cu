@@ -1,0 +1,196 @@
+#include <algorithm>
+
+#include "algorithms/run.h"
+#include "kernels/block.cuh"
+#include "kernels/launch.h"
+#include "kernels/team.cuh"
+#include "transport/cuda_calls.h"
+
+namespace crossdock::gpu {
+namespace {
+
+// The host ends the process within milliseconds. This is for a host that cannot.
+constexpr uint64_t kLongestHoldNanoseconds = 60'000'000'000;
+
+template <class Algorithm>
+__device__ __noinline__ void end_in_failure(const Context& context, const Algorithm& job) {
+  if (context.ending == Ending::kPoison) {
+    // All ones is NaN in every floating-point type.
+    job.for_each_result(context, [](Span span) {
+      for (uint64_t at = threadIdx.x; at < span.bytes; at += blockDim.x) {
+        span.data[at] = std::byte{0xff};
+      }
+    });
+  } else if (context.ending == Ending::kHold && threadIdx.x == 0) {
+    store_flag(context.status->holding, 1);
+    for (const uint64_t since = ptx::nanoseconds(); ptx::nanoseconds() - since < kLongestHoldNanoseconds;) {
+      __nanosleep(1'000'000);
+    }
+    __trap();
+  }
+}
+
+// Every thread of the block. `entry` is thread 0's.
+template <class Algorithm>
+__device__ __forceinline__ void conclude(const Context& context, const Algorithm& job,
+                                         const Entry& entry, uint64_t peer_bytes_sent) {
+  if (__any_sync(kWholeWarp, peer_bytes_sent != 0)) {
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      peer_bytes_sent += __shfl_xor_sync(kWholeWarp, peer_bytes_sent, distance);
+    }
+    if (threadIdx.x % kWarp == 0) {
+      add_relaxed(context.progress->peer_bytes_sent, peer_bytes_sent);
+    }
+  }
+  __syncthreads();
+  const Outcome outcome = threadIdx.x == 0 ? leave(context, entry, gridDim.x) : Outcome::kOthersRunning;
+  if (outcome != Outcome::kOthersRunning && context.ending == Ending::kReport) {
+    store_flag(context.status->reported, context.launch);
+  }
+  if (__syncthreads_or(static_cast<int>(outcome == Outcome::kFailed)) != 0) {
+    end_in_failure(context, job);
+  }
+}
+
+__global__ void __launch_bounds__(Block::kMostThreads, 1)
+    direct_kernel(const __grid_constant__ Context context, const __grid_constant__ Direct job) {
+  __shared__ BlockMemory memory;
+  __shared__ Entry entry;
+  uint32_t ticket = 0;
+  if (threadIdx.x == 0) {
+    ticket = Block::take_ticket(context, 0);
+    entry = enter(context);
+  }
+  __syncthreads();
+  Block block(context, entry.sequence, memory, ticket);
+  if (entry.admitted && !entry.failed) {
+    run_tasks(block, job);
+  }
+  conclude(context, job, entry, block.peer_bytes_sent);
+}
+
+// The block's last warp is the signaller, and the others form teams.
+template <class Algorithm>
+__global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 1)
+    team_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job, int mode) {
+  extern __shared__ TeamMemory memories[];
+  __shared__ Signaller signaller;
+  __shared__ Entry entry;
+  const int teams = static_cast<int>(blockDim.x / kTeamThreads);
+  const bool signals = Stage::team() == teams;
+  uint32_t ticket = 0;
+  if (Stage::lane() == 0) {
+    if (signals) {
+      entry = enter(context);
+    } else {
+      ticket = add_relaxed(context.progress->next_ticket, 1);
+    }
+  }
+  signaller.reset();
+  __syncthreads();
+
+  uint64_t peer_bytes_sent = 0;
+  if (entry.admitted && !entry.failed) {
+    if (signals) {
+      signaller.serve(ExecutorBase(context, entry.sequence, 0), teams);
+    } else {
+      Team team(context, entry.sequence, memories[Stage::team()], signaller, ticket, mode);
+      run_tasks(team, job);
+      team.finish();
+      peer_bytes_sent = team.peer_bytes_sent;
+    }
+  }
+  conclude(context, job, entry, peer_bytes_sent);
+}
+
+struct SomeSpans {
+  std::array<Span, 64> spans;
+};
+
+__global__ void upload_kernel(Span* to, const __grid_constant__ SomeSpans from) {
+  to[threadIdx.x] = from.spans[threadIdx.x];
+}
+
+__global__ void probe_kernel(std::byte* first, uint64_t stride, uint64_t value) {
+  store_flag(*reinterpret_cast<uint64_t*>(first + (threadIdx.x * stride)), value);
+}
+
+void launch_one(const Context& context, const Direct& job, const Grid& grid, cudaStream_t stream) {
+  const uint32_t blocks = lesser(greater(job.tasks(), 1), grid.sms);
+  const uint32_t packets = job.packets_per_task(context.layout.ranks());
+  const uint32_t threads = lesser(round_up(greater(packets, 1), kWarp), Block::kMostThreads);
+  direct_kernel<<<blocks, threads, 0, stream>>>(context, job);
+}
+
+template <class Algorithm>
+void launch_one(const Context& context, const Algorithm& job, const Grid& grid, cudaStream_t stream) {
+  // One more than the tasks, to check the fingerprints meanwhile.
+  const uint32_t wanted = job.tasks() + 1;
+  const uint32_t blocks = lesser(wanted, grid.sms);
+  const uint32_t teams = lesser(ceil_div(wanted, blocks), grid.teams_per_sm);
+  team_kernel<<<blocks, (teams * kTeamThreads) + kWarp, teams * sizeof(TeamMemory), stream>>>(
+      context, job, grid.mode);
+}
+
+template <class Kernel>
+cudaFuncAttributes load(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  CROSSDOCK_CUDA_CALL(cudaFuncGetAttributes, &attributes, kernel);
+  return attributes;
+}
+
+template <class... Algorithms>
+int load_team_kernels(int shared_bytes, std::variant<Direct, Algorithms...>* /*job*/) {
+  const size_t fixed = std::max({load(team_kernel<Algorithms>).sharedSizeBytes...});
+  const int teams = lesser(static_cast<int>((shared_bytes - fixed) / sizeof(TeamMemory)), Team::kMostPerBlock);
+  (CROSSDOCK_CUDA_CALL(cudaFuncSetAttribute, team_kernel<Algorithms>,
+                       cudaFuncAttributeMaxDynamicSharedMemorySize, teams * sizeof(TeamMemory)),
+   ...);
+  return teams;
+}
+
+}  // namespace
+
+int load_kernels(int device) {
+  auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    CROSSDOCK_CUDA_CALL(cudaDeviceGetAttribute, &value, which, device);
+    return value;
+  };
+  cudaFuncAttributes unused{};
+  const cudaError_t loaded = cudaFuncGetAttributes(&unused, probe_kernel);
+  if (loaded != cudaSuccess && loaded != cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    const std::string gpu = text(attribute(cudaDevAttrComputeCapabilityMajor), ".",
+                                 attribute(cudaDevAttrComputeCapabilityMinor));
+    throw Error(text("Crossdock was built for the GPU architectures ", CROSSDOCK_ARCHITECTURES,
+                     " and cannot run on this GPU of ", gpu, " (", cudaGetErrorString(loaded),
+                     "), so if that is 8.0 or newer, reinstall it from source with TORCH_CUDA_ARCH_LIST=", gpu,
+                     " pip install --force-reinstall --no-cache-dir."));
+  }
+  load(direct_kernel);
+  load(upload_kernel);
+  return load_team_kernels(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), static_cast<Job*>(nullptr));
+}
+
+void launch(const Context& context, const Job& job, const Grid& grid, cudaStream_t stream) {
+  std::visit([&](const auto& algorithm) { launch_one(context, algorithm, grid, stream); }, job);
+  check_cuda(cudaGetLastError(), "launching a kernel");
+}
+
+void upload(Span* to, const Span* from, int count, cudaStream_t stream) {
+  SomeSpans some;
+  for (int done = 0; done < count; done += some.spans.size()) {
+    const int now = lesser(count - done, some.spans.size());
+    std::copy_n(from + done, now, some.spans.begin());
+    upload_kernel<<<1, now, 0, stream>>>(to + done, some);
+  }
+}
+
+void launch_probe(std::byte* windows, uint64_t window_bytes, int ranks, int rank, uint64_t offset,
+                  uint64_t value, cudaStream_t stream) {
+  probe_kernel<<<1, ranks, 0, stream>>>(windows + offset + (sizeof value * rank), window_bytes, value);
+  check_cuda(cudaGetLastError(), "launching a kernel");
+}
+
+}  // namespace crossdock::gpu

@@ -1,0 +1,29 @@
+// The kernels, as host code sees them. All calls are for the current device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "algorithms/job.h"
+
+namespace crossdock::gpu {
+
+struct Grid {
+  int sms;
+  int teams_per_sm;
+  int mode;
+};
+
+// Loads every kernel now, because loading one later would wait for all that are running.
+// Returns how many teams fit an SM.
+int load_kernels(int device);
+
+void launch(const Context& context, const Job& job, const Grid& grid, cudaStream_t stream);
+
+// Copies spans to the GPU in kernel arguments, which a CUDA graph captures by value.
+void upload(Span* to, const Span* from, int count, cudaStream_t stream);
+
+// Stores `value` at `offset + 8 * rank` in every window.
+void launch_probe(std::byte* windows, uint64_t window_bytes, int ranks, int rank, uint64_t offset,
+                  uint64_t value, cudaStream_t stream);
+
+}  // namespace crossdock::gpu

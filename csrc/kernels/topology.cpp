@@ -1,0 +1,64 @@
+#include "kernels/topology.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/limits.h"
+
+namespace crossdock::gpu {
+namespace {
+
+int sharers(std::span<const Seat> seats, const Seat& seat) {
+  return static_cast<int>(std::ranges::count(seats, seat.uuid, &Seat::uuid));
+}
+
+uint32_t knob(const char* name, uint32_t value) {
+  const char* given = std::getenv(name);
+  return given != nullptr ? std::atoi(given) : value;
+}
+
+}  // namespace
+
+int sm_budget(std::span<const Seat> seats, int rank) {
+  // Enough to fill NVLink; more would only take SMs from the model.
+  constexpr int kMostByDefault = 32;
+  const Seat& seat = seats[rank];
+  const int share = seat.sms / (kConcurrentOperations * sharers(seats, seat));
+  return seat.wanted_sms > 0 ? lesser(seat.wanted_sms, seat.sms)
+                             : std::clamp(share, 1, kMostByDefault);
+}
+
+Geometry geometry_for(std::span<const Seat> seats, uint64_t window_bytes, bool in_host_memory,
+                      const Settings& settings) {
+  const auto ranks = static_cast<uint32_t>(seats.size());
+  uint32_t sms = UINT32_MAX;
+  uint32_t executors = UINT32_MAX;
+  uint32_t cache_share = UINT32_MAX;
+  bool take_turns = false;
+  for (uint32_t rank = 0; rank < ranks; ++rank) {
+    const Seat& seat = seats[rank];
+    const int budget = sm_budget(seats, static_cast<int>(rank));
+    sms = lesser(sms, budget);
+    executors = lesser(executors, budget * seat.teams_per_sm);
+    cache_share = lesser(cache_share, seat.cache_bytes / sharers(seats, seat));
+    take_turns = take_turns || (sharers(seats, seat) > 1 && !seat.concurrent);
+  }
+
+  // Data in flight should stay in L2. Ranks that take turns on a GPU pay milliseconds for each
+  // credit, and host memory is not cached, so those use the whole window.
+  const bool uncached = take_turns || in_host_memory;
+  // The direct algorithm sends each peer the whole message, which is free only while latency rules.
+  const uint32_t direct_total = (in_host_memory ? 32 : 512) * kKiB;
+  const uint32_t direct_bytes = lesser<uint32_t>(64 * kKiB, direct_total / greater(ranks - 1, 1));
+  return {.layout = Layout(window_bytes, ranks, knob("X_DIRECT", direct_bytes)),
+          .slot_bytes = knob("X_SLOT", 14 * kKiB),
+          .smallest_piece = knob("X_PIECE", 2 * kKiB),
+          .ring_bytes = uncached ? UINT32_MAX / kMaxRanks : knob("X_RING", cache_share / 7),
+          .inbox_bytes = uncached ? UINT32_MAX : knob("X_INBOX", cache_share / 2),
+          .max_depth = settings.max_depth != 0 ? settings.max_depth : UINT32_MAX,
+          .executors = executors,
+          .direct_executors = sms,
+          .lag_percent = knob("X_LAG", 50)};
+}
+
+}  // namespace crossdock::gpu

@@ -1,0 +1,19 @@
+// Windows that kernels on the current GPU can reach.
+#pragma once
+
+#include <optional>
+
+#include "transport/windows.h"
+
+namespace crossdock {
+
+inline constexpr uint64_t kDefaultGpuWindowBytes = 64 * kMiB;
+
+// In each rank's GPU memory, not yet zeroed. Returns nothing, on all ranks, if any rank cannot map
+// any other's.
+std::optional<Windows> share_gpu_windows(Mesh& mesh, uint64_t bytes, int device);
+
+// In host memory, for GPUs without peer access.
+Windows share_pinned_windows(Mesh& mesh, uint64_t bytes);
+
+}  // namespace crossdock

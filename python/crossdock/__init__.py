@@ -1,0 +1,13 @@
+"""One torch.distributed backend for objects, tensors and mixture-of-experts dispatch and combine."""
+
+import _crossdock_plugin
+from crossdock import _fit
+
+_fit.check_torch()
+_crossdock_plugin.register()
+
+from crossdock._error import Error  # noqa: E402
+from crossdock._expert_parallel import ExpertParallel, Routed  # noqa: E402
+from crossdock._group import Options, Stats, check, init, release, reserve, stats  # noqa: E402
+
+__all__ = ["Error", "ExpertParallel", "Options", "Routed", "Stats", "check", "init", "release", "reserve", "stats"]

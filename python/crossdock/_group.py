@@ -1,0 +1,126 @@
+"""Making groups, and managing their windows."""
+
+import atexit
+import os
+import sys
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from typing import Any, TypedDict
+
+import torch
+import torch.distributed as dist
+
+from crossdock import _native
+
+
+@dataclass(kw_only=True)
+class Options:
+    """A group's `pg_options`. A field left at None takes its CROSSDOCK_ variable, or the default."""
+
+    window_size: int | str | None = None
+    num_sms: int | None = None
+    peer_access: bool | str | None = None
+    on_error: str | None = None
+
+    def _settings(self) -> _native.Settings:
+        given = {field.name: getattr(self, field.name) for field in fields(Options)}
+        return _native.Settings({name: str(value) for name, value in given.items() if value is not None})
+
+
+class Stats(TypedDict):
+    window_bytes: int
+    peer_bytes_sent: int
+    network_bytes_sent: int
+    network: str | None
+
+
+def create(arguments: Any, options: Any, backend_string: str) -> Any:
+    """What PyTorch calls for a new group."""
+    options = Options() if options is None else options
+    if not isinstance(options, Options):
+        raise TypeError(f"pg_options must be crossdock.Options, not {type(options).__qualname__}")
+    backend = _native.Backend.create(
+        arguments.store,
+        arguments.group_id,
+        arguments.group_rank,
+        arguments.global_ranks_in_group or list(range(arguments.group_size)),
+        arguments.timeout,
+        options._settings(),
+    )
+    # A ProcessGroup would replace PyTorch's own, and drop the gloo in "cpu:gloo,cuda:crossdock".
+    return backend if ":" in backend_string else _native.make_process_group(arguments.store, backend)
+
+
+@atexit.register
+def _shut_down() -> None:
+    """Peers may still need queued work. After an uncaught exception they must not wait for it."""
+    _native.shut_down_all(hasattr(sys, "last_value"))
+
+
+def backend_of(group: dist.ProcessGroup | None) -> _native.Backend:
+    if group is None:
+        if not dist.is_initialized():
+            raise ValueError("there is no default group yet: call crossdock.init() first")
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"group must be a process group that this rank belongs to, not {group!r}")
+    for device in group._device_types:
+        if isinstance(backend := group._get_backend(device), _native.Backend):
+            return backend
+    raise ValueError(f"group must use the crossdock backend, not {dist.get_backend(group)}")
+
+
+def _pick_device(wanted: torch.device | str | None) -> torch.device:
+    device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise ValueError(f"device is '{device}', but PyTorch sees no GPU")
+    if device.index is None:
+        local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("RANK") or 0)
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def init(
+    device: torch.device | str | None = None,
+    *,
+    timeout: timedelta | None = None,
+    options: Options | None = None,
+) -> torch.device:
+    """Starts the default group from torchrun's variables, and returns this rank's device.
+
+    Without those variables the group is this process alone. `device` defaults to a GPU chosen by
+    LOCAL_RANK, shared if there are too few, or to the CPU where there is none.
+    """
+    picked = _pick_device(device)
+    alone: dict[str, Any] = {}
+    if "RANK" not in os.environ and "WORLD_SIZE" not in os.environ:
+        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("crossdock", timeout=timeout, pg_options=options, **alone)
+    return picked
+
+
+def reserve(group: dist.ProcessGroup | None = None, device: torch.device | str | None = None) -> None:
+    """Makes the group's window now instead of at its first operation. All its ranks must call this.
+
+    `device` defaults to the current GPU, or to the CPU where there is none.
+    """
+    backend_of(group).reserve(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+
+
+def release(group: dist.ProcessGroup | None = None) -> None:
+    """Waits for the group's work and frees its windows. All its ranks must call this."""
+    backend_of(group).release()
+
+
+def check(group: dist.ProcessGroup | None = None) -> None:
+    """Waits for the group's queued work, and raises `Error` if any of it failed."""
+    backend_of(group).check()
+
+
+def stats(group: dist.ProcessGroup | None = None) -> Stats:
+    """This rank's largest window and its traffic so far. Waits for the group's queued work."""
+    window_bytes, peer_bytes_sent = backend_of(group).stats()
+    return Stats(window_bytes=window_bytes, peer_bytes_sent=peer_bytes_sent, network_bytes_sent=0, network=None)

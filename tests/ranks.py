@@ -1,0 +1,134 @@
+"""A pool of processes that run a test's function as the ranks of a fresh group."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+import crossdock
+
+# Importing PyTorch once, before forking, saves seconds for each rank.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "crossdock", "pytest"])
+
+
+@dataclass
+class SeamOptions(crossdock.Options):
+    """Reaches the settings that only tests may change."""
+
+    seams: dict = field(default_factory=dict)
+
+    def _settings(self):
+        settings = super()._settings()
+        for name, value in self.seams.items():
+            setattr(settings, name, value)
+        return settings
+
+
+@dataclass
+class Rank:
+    rank: int
+    size: int
+    device: torch.device
+    store_path: str
+
+    def __post_init__(self):
+        self._random = random.Random(self.rank)
+
+    def dawdle(self):
+        """Now and then falls behind the others, on the host or on the GPU."""
+        if self._random.random() < 0.25:
+            if self.device.type == "cuda" and self._random.random() < 0.5:
+                torch.cuda._sleep(self._random.randrange(2_000_000))
+            else:
+                time.sleep(self._random.random() * 0.004)
+
+    def join(self, backend="crossdock", seconds=60, **options):
+        seams = options.pop("seams", {})
+        dist.init_process_group(
+            backend,
+            store=dist.FileStore(self.store_path, -1),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=seconds),
+            pg_options=SeamOptions(seams=seams, **{"on_error": "raise", **options}),
+        )
+
+
+def run_rank(function, arguments, rank, size, device_type, store_path, join):
+    device = torch.device(device_type)
+    if device_type == "cuda":
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    me = Rank(rank, size, device, store_path)
+    try:
+        if join is not None:
+            me.join(**join)
+        return function(me, *arguments)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def serve(connection):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    while job := connection.recv():
+        try:
+            connection.send((True, run_rank(*job)))
+        except BaseException:
+            connection.send((False, traceback.format_exc()))
+
+
+class Pool:
+    def __init__(self):
+        self._workers = []
+
+    def run(self, function, size, device_type, *arguments, join=()):
+        """Returns each rank's result. `join` holds options for the group, or is None for no group."""
+        while len(self._workers) < size:
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=serve, args=(theirs,))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        connections = [connection for _, connection in self._workers[:size]]
+        with tempfile.TemporaryDirectory() as folder:
+            options = None if join is None else dict(join)
+            for rank, connection in enumerate(connections):
+                connection.send((function, arguments, rank, size, device_type, f"{folder}/store", options))
+            try:
+                outcomes = [self._outcome(connection) for connection in connections]
+            except BaseException:
+                self.close()
+                raise
+        failures = [f"rank {rank}: {text}" for rank, (ok, text) in enumerate(outcomes) if not ok]
+        if failures:
+            self.close()
+            raise AssertionError("\n".join(failures))
+        return [result for _, result in outcomes]
+
+    @staticmethod
+    def _outcome(connection):
+        try:
+            return connection.recv() if wait([connection], 240) else (False, "no answer")
+        except EOFError:
+            return False, "the process ended"
+
+    def close(self):
+        for _, connection in self._workers:
+            with contextlib.suppress(OSError):
+                connection.send(None)
+        for process, _ in self._workers:
+            process.join(10)
+            process.kill()
+        self._workers = []
