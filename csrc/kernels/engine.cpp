@@ -10,22 +10,17 @@ namespace crossdock::gpu {
 namespace {
 
 Seat take_seat(int device, const Settings& settings) {
-  auto attribute = [&](cudaDeviceAttr which) {
-    int value = 0;
-    CROSSDOCK_CUDA_CALL(cudaDeviceGetAttribute, &value, which, device);
-    return value;
-  };
-  Seat seat{.uuid = {},
-            .sms = attribute(cudaDevAttrMultiProcessorCount),
-            .teams_per_sm = load_kernels(device),
-            .cache_bytes = attribute(cudaDevAttrL2CacheSize),
-            .wanted_sms = settings.num_sms,
-            .concurrent = attribute(cudaDevAttrMpsEnabled) != 0,
-            .peer_access = settings.peer_access};
-  CUuuid uuid{};
-  CROSSDOCK_DRIVER_CALL(cuDeviceGetUuid_v2, &uuid, device);
-  std::ranges::copy(uuid.bytes, seat.uuid.begin());
-  return seat;
+  cudaDeviceProp gpu{};
+  CROSSDOCK_CUDA_CALL(cudaGetDeviceProperties, &gpu, device);
+  int mps = 0;
+  CROSSDOCK_CUDA_CALL(cudaDeviceGetAttribute, &mps, cudaDevAttrMpsEnabled, device);
+  return {.uuid = std::to_array(gpu.uuid.bytes),
+          .sms = gpu.multiProcessorCount,
+          .teams_per_sm = load_kernels(gpu),
+          .cache_bytes = gpu.l2CacheSize,
+          .wanted_sms = settings.num_sms,
+          .concurrent = mps != 0,
+          .peer_access = settings.peer_access};
 }
 
 template <class T>

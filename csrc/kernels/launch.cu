@@ -140,7 +140,7 @@ cudaFuncAttributes load(Kernel kernel) {
 }
 
 template <class... Algorithms>
-int load_team_kernels(int shared_bytes, std::variant<Direct, Algorithms...>* /*job*/) {
+int load_team_kernels(size_t shared_bytes, std::variant<Direct, Algorithms...>* /*job*/) {
   const size_t fixed = std::max({load(team_kernel<Algorithms>).sharedSizeBytes...});
   const int teams = lesser(static_cast<int>((shared_bytes - fixed) / sizeof(TeamMemory)), Team::kMostPerBlock);
   (CROSSDOCK_CUDA_CALL(cudaFuncSetAttribute, team_kernel<Algorithms>,
@@ -151,26 +151,22 @@ int load_team_kernels(int shared_bytes, std::variant<Direct, Algorithms...>* /*j
 
 }  // namespace
 
-int load_kernels(int device) {
-  auto attribute = [&](cudaDeviceAttr which) {
-    int value = 0;
-    CROSSDOCK_CUDA_CALL(cudaDeviceGetAttribute, &value, which, device);
-    return value;
-  };
+int load_kernels(const cudaDeviceProp& gpu) {
   cudaFuncAttributes unused{};
   const cudaError_t loaded = cudaFuncGetAttributes(&unused, probe_kernel);
   if (loaded != cudaSuccess && loaded != cudaErrorMemoryAllocation) {
     cudaGetLastError();
-    const std::string gpu = text(attribute(cudaDevAttrComputeCapabilityMajor), ".",
-                                 attribute(cudaDevAttrComputeCapabilityMinor));
+    const std::string found = text(gpu.major, ".", gpu.minor);
+    const std::string remedy =
+        gpu.major < 8 ? "which is older than the 8.0 that it needs."
+                      : text("so reinstall it from source with TORCH_CUDA_ARCH_LIST=", found,
+                             " pip install --force-reinstall --no-cache-dir.");
     throw Error(text("Crossdock was built for the GPU architectures ", CROSSDOCK_ARCHITECTURES,
-                     " and cannot run on this GPU of ", gpu, " (", cudaGetErrorString(loaded),
-                     "), so if that is 8.0 or newer, reinstall it from source with TORCH_CUDA_ARCH_LIST=", gpu,
-                     " pip install --force-reinstall --no-cache-dir."));
+                     " and cannot run (", cudaGetErrorString(loaded), ") on this GPU of ", found, ", ", remedy));
   }
   load(direct_kernel);
   load(upload_kernel);
-  return load_team_kernels(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), static_cast<Job*>(nullptr));
+  return load_team_kernels(gpu.sharedMemPerBlockOptin, static_cast<Job*>(nullptr));
 }
 
 void launch(const Context& context, const Job& job, const Grid& grid, cudaStream_t stream) {

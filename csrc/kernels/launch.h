@@ -15,7 +15,7 @@ struct Grid {
 
 // Loads every kernel now, because loading one later would wait for all that are running.
 // Returns how many teams fit an SM.
-int load_kernels(int device);
+int load_kernels(const cudaDeviceProp& gpu);
 
 void launch(const Context& context, const Job& job, const Grid& grid, cudaStream_t stream);
 

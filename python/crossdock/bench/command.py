@@ -1,0 +1,94 @@
+"""Time operations beside the peers that are installed, and check every result."""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import crossdock
+from crossdock.bench import collectives, experts, peers
+from crossdock.bench.report import OURS, Report
+
+EXPERT_OPERATIONS = ("dispatch", "combine")
+OPERATIONS = (*EXPERT_OPERATIONS, *collectives.TENSOR_OPERATIONS, *collectives.OTHER_OPERATIONS)
+DEFAULT_SIZES = {"cuda": "1KiB 64KiB 1MiB 16MiB 256MiB", "cpu": "1KiB 1MiB 64MiB"}
+DEFAULT_TOKENS = {"cuda": [128, 4096], "cpu": [128]}
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"\s*([1-9]\d*)\s*([kmg]?)(?:i?b)?\s*", text.lower())
+    if not match:
+        raise ValueError(text)
+    return int(match[1]) << {"": 0, "k": 10, "m": 20, "g": 30}[match[2]]
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=count, help="processes to start; default: one per GPU, at least 2; torchrun overrides it")
+    add("--device", type=str.lower, choices=["cpu", "cuda"], help="default: cuda where there is a GPU")
+    add("--ops", type=str.lower, nargs="+", choices=OPERATIONS, default=OPERATIONS, metavar="OP", help=", ".join(OPERATIONS))
+    add("--peers", type=str.lower, nargs="*", choices=peers.NAMES, default=peers.NAMES)
+    add("--sizes", type=size, nargs="+", help="of a collective's full buffer, such as 64KiB")
+    add("--tokens", type=count, nargs="+", help="per rank")
+    add("--hidden", type=count, default=7168)
+    add("--experts", type=count, default=256)
+    add("--top-k", type=count, default=8)
+    add("--json", type=Path, help="also write the results to this file")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.top_k > arguments.experts:
+        sys.exit(f"--top-k is {arguments.top_k}, but there are only {arguments.experts} experts")
+    if arguments.json and not arguments.json.parent.is_dir():
+        sys.exit(f"--json names a file in {arguments.json.parent}, which is not a folder")
+    if "RANK" not in os.environ:
+        ranks = arguments.ranks or max(2, torch.cuda.device_count())
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        env = {"OMP_NUM_THREADS": "1", **os.environ}
+        os.execve(sys.executable, [sys.executable, *launcher, "-m", "--", "crossdock", *sys.argv[1:]], env)
+
+    report = measure(arguments, crossdock.init(arguments.device))
+    if arguments.json:
+        report.save(arguments.json)
+    dist.destroy_process_group()
+    if any(OURS in row.wrong for row in report.rows):
+        sys.exit("Crossdock gave a wrong result")
+
+
+def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
+    report = Report()
+    ranks = dist.get_world_size()
+    where = f"{os.cpu_count()} cores"
+    if device.type == "cuda":
+        where = f"{min(ranks, torch.cuda.device_count())} x {torch.cuda.get_device_name(device)}"
+    report.note(f"{ranks} ranks on {where}, PyTorch {torch.__version__}")
+    if device.type == "cuda" and ranks > torch.cuda.device_count():
+        report.note("Ranks share a GPU: this measures memory passes and synchronisation, not links, and needs MPS.")
+    report.note("Microseconds per call on the slowest rank; in brackets, a peer's time over Crossdock's.")
+    assert dist.group.WORLD is not None
+    groups = {OURS: dist.group.WORLD, **peers.backend_groups(report, device, arguments.peers)}
+
+    if wanted := [operation for operation in EXPERT_OPERATIONS if operation in arguments.ops]:
+        report.note(f"Hidden {arguments.hidden}, top-{arguments.top_k} of {arguments.experts} experts, bfloat16.")
+        for tokens in arguments.tokens or DEFAULT_TOKENS[device.type]:
+            shape = experts.Shape(tokens, arguments.hidden, arguments.experts, arguments.top_k)
+            contenders = {OURS: experts.Ours(shape), **peers.expert_contenders(report, groups, shape, arguments.peers)}
+            experts.time_experts(report, contenders, device, shape, wanted)
+    for operation in arguments.ops:
+        if operation in collectives.OTHER_OPERATIONS:
+            collectives.time_other(report, groups, device, operation)
+        elif operation in collectives.TENSOR_OPERATIONS:
+            for buffer in arguments.sizes or map(size, DEFAULT_SIZES[device.type].split()):
+                collectives.time_tensors(report, groups, device, operation, buffer)
+    return report

@@ -1,0 +1,80 @@
+"""The other libraries that are installed and can run here."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from crossdock.bench.experts import AllToAll, Contender, Shape
+from crossdock.bench.report import Report
+from crossdock.bench.timing import holds_everywhere
+
+T = TypeVar("T")
+
+NAMES = ("gloo", "nccl", "all-to-all", "deepep")
+
+
+def _attempt(report: Report, name: str, make: Callable[[], T]) -> dict[str, T]:
+    """A peer that refuses this machine or shape is left out, with its reason."""
+    made, reason = {}, "it failed on another rank"
+    try:
+        made[name] = make()
+    except Exception as error:
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+    if holds_everywhere(bool(made)):
+        return made
+    report.note(f"{name} is left out: {reason}")
+    return {}
+
+
+def backend_groups(report: Report, device: torch.device, wanted: list[str]) -> dict[str, dist.ProcessGroup]:
+    name = "NCCL" if device.type == "cuda" else "Gloo"
+
+    def make() -> dist.ProcessGroup:
+        group: dist.ProcessGroup = dist.new_group(backend=name.lower())
+        dist.all_reduce(torch.ones(1, device=device), group=group)
+        return group
+
+    return _attempt(report, name, make) if name.lower() in wanted else {}
+
+
+class DeepEP:
+    """DeepEP V2, with rows ordered by expert."""
+
+    applies_weights = False
+
+    def __init__(self, shape: Shape, group: dist.ProcessGroup) -> None:
+        import deep_ep
+
+        self.shape = shape
+        self.sms = int(os.environ.get("CROSSDOCK_NUM_SMS") or 0)
+        self.buffer = deep_ep.ElasticBuffer(
+            group, num_max_tokens_per_rank=shape.tokens, hidden=shape.hidden, num_topk=shape.top_k
+        )
+
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
+        rows, _, _, handle, _ = self.buffer.dispatch(
+            x, topk_idx=ids, topk_weights=weights, num_experts=self.shape.experts, num_sms=self.sms, do_expand=True
+        )
+        return rows, handle.psum_num_recv_tokens_per_expert, handle
+
+    def combine(self, y: Tensor, handle: Any) -> Tensor:
+        out: Tensor = self.buffer.combine(y, handle, num_sms=self.sms)[0]
+        return out
+
+
+def expert_contenders(
+    report: Report, groups: dict[str, dist.ProcessGroup], shape: Shape, wanted: list[str]
+) -> dict[str, Contender]:
+    contenders: dict[str, Contender] = {}
+    if "deepep" in wanted and "NCCL" in groups and importlib.util.find_spec("deep_ep"):
+        contenders |= _attempt(report, "DeepEP", lambda: DeepEP(shape, groups["NCCL"]))
+    if "all-to-all" in wanted:
+        # On another library's group where there is one.
+        name, group = list(groups.items())[-1]
+        contenders |= _attempt(report, f"all-to-all on {name}", lambda: AllToAll(shape, group))
+    return contenders
