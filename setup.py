@@ -100,8 +100,9 @@ class BuildWithCMake(build_ext):
             options["CMAKE_CUDA_COMPILER"] = find_nvcc(TORCH["cuda"])
         defines = [f"-D{name}={value}" for name, value in options.items()]
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        # Fresh, because the cache would name the tools of pip's last, deleted, build environment.
-        subprocess.check_call(["cmake", "--fresh", "-G", "Ninja", "-S", ROOT, "-B", build, *defines])
+        # The cache would name the tools of pip's last build environment, which is gone.
+        (build / "CMakeCache.txt").unlink(missing_ok=True)
+        subprocess.check_call(["cmake", "-G", "Ninja", "-S", ROOT, "-B", build, *defines])
         subprocess.check_call(["cmake", "--build", build, "--parallel", jobs])
         subprocess.check_call(["cmake", "--install", build, "--strip", "--prefix", package])
         (package / "_built_for.py").write_text(f'TORCH = "{TORCH["version"]}"\nCUDA = {TORCH["cuda"]!r}\n')

@@ -12,15 +12,15 @@ class AllReduce : public Collective {
   AllReduce(const Geometry& geometry, const Operation& operation, Reduction reduction)
       : reduction_(reduction) {
     const uint32_t ranks = geometry.ranks();
-    const uint32_t slot = geometry.fit_slot(geometry.slot_bytes, ranks + 1);
-    const uint32_t depth = geometry.depth(geometry.inbox_bytes, slot, ranks + 1);
-    ring_ = {{geometry.layout.payload(), slot, depth}};
-    inboxes_ = {{ring_.offset + (slot * depth), slot, depth}};
+    const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks + 1);
     const uint64_t share = ceil_div(operation.sent.first.bytes, ranks);
     piece_bytes_ = Cutter(geometry, slot, ranks - 1).piece(share);
     // One rank's input is already its result.
     const uint64_t chunks = ranks > 1 ? ceil_div(share, piece_bytes_) : 0;
-    pipeline_ = {geometry, chunks, depth, {ranks - 1, 1, ranks - 1}};
+    const Flight flight = geometry.flight(geometry.inboxes, slot, ranks + 1, chunks);
+    ring_ = {geometry.layout.payload(), slot, flight.depth};
+    inboxes_ = {ring_.offset + (slot * flight.depth), slot, flight.depth};
+    pipeline_ = {chunks, flight.lag, {ranks - 1, 1, ranks - 1}};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return pipeline_.tasks(); }
@@ -31,27 +31,27 @@ class AllReduce : public Collective {
     const int owner = task.stage == 1 ? ex.rank() : ex.others().at(task.index, ex.ranks());
     const Piece piece =
         piece_of(ex.context.sent.first, (uint64_t{task.chunk} * ex.ranks()) + owner, piece_bytes_);
-    switch (task.stage) {
-      case 0:
-        return push(ex, inboxes_, task.chunk, owner, piece);
-      case 1:
-        return reduce(ex, task.chunk, piece);
-      default:
-        return pull(ex, ring_, task.chunk, pipeline_.chunks(), owner, piece);
+    const bool reused = ring_.next_in_slot(task.chunk) < pipeline_.chunks();
+    if (task.stage == 1) {
+      return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), ring_.write(task.chunk, ex.others()), piece);
     }
+    const bool pushes = task.stage == 0;
+    const Turn turn = pushes ? inboxes_.write(task.chunk, {owner, 1}) : ring_.read(task.chunk, {owner, 1}, reused);
+    std::byte* slot = pushes ? inboxes_.slot(ex, owner, ex.rank(), turn) : ring_.slot(ex, owner, turn);
+    return Transfer{turn, pushes ? Place::kInbox : Place::kRing, slot, piece}.run(ex);
   }
 
  private:
   template <class Executor>
-  CROSSDOCK_SHARED bool reduce(Executor& ex, uint32_t chunk, Piece piece) const {
-    if (!ring_.await_room(ex, chunk, ex.others()) ||
-        !collect(ex, inboxes_, chunk, ring_.slot(ex, ex.rank(), chunk), piece.data)) {
+  CROSSDOCK_SHARED bool reduce(Executor& ex, const Turn& in, const Turn& out, Piece piece) const {
+    list_inboxes(ex, inboxes_, in, ring_.slot(ex, ex.rank(), out), piece.data);
+    if (!out.begin(ex) || !in.begin(ex)) {
       return false;
     }
-    ex.reduce({1, ex.ranks(), piece.bytes}, reduction_, Target::kWindow, piece.data);
-    ring_.publish(ex, chunk, ex.others());
-    inboxes_.release(ex, chunk, pipeline_.chunks(), ex.others());
-    count_sent(ex, uint64_t{piece.bytes} * ex.others().count);
+    ex.reduce(one_row(ex, piece.bytes, is_aligned(piece.data, kVectorBytes)), reduction_, {Place::kInbox, Place::kRing, ex.rank()}, piece.data);
+    out.end(ex);
+    in.end(ex);
+    count_sent(ex, uint64_t{piece.bytes} * out.peers.count);
     return true;
   }
 

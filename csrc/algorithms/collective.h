@@ -1,6 +1,7 @@
 // What the algorithms for collectives have in common.
 #pragma once
 
+#include "algorithms/geometry.h"
 #include "algorithms/lanes.h"
 
 namespace crossdock {
@@ -40,43 +41,49 @@ CROSSDOCK_SHARED Piece piece_of(Span span, uint64_t index, uint32_t piece_bytes)
   return {span.data + begin, clipped(begin, piece_bytes, span.bytes)};
 }
 
-template <class Executor>
-CROSSDOCK_SHARED bool push(Executor& ex, const Inboxes& inboxes, uint32_t chunk, int reader,
-                           Piece piece) {
-  if (!inboxes.await_room(ex, chunk, {reader, 1})) {
-    return false;
-  }
-  ex.copy(inboxes.slot(ex, reader, ex.rank(), chunk), piece.data, piece.bytes, Target::kWindow);
-  inboxes.publish(ex, chunk, {reader, 1});
-  count_sent(ex, piece.bytes);
-  return true;
-}
+// A piece on its way into a slot, or out of one.
+struct Transfer {
+  Turn turn;
+  Place place;
+  std::byte* slot;
+  Piece piece;
 
-template <class Executor>
-CROSSDOCK_SHARED bool pull(Executor& ex, const Ring& ring, uint32_t chunk, uint32_t chunks,
-                           int writer, Piece piece) {
-  if (!ring.await_chunk(ex, chunk, {writer, 1})) {
-    return false;
+  template <class Executor>
+  CROSSDOCK_SHARED bool run(Executor& ex) const {
+    if (!turn.begin(ex)) {
+      return false;
+    }
+    ex.copy(turn.writes ? slot : piece.data, turn.writes ? piece.data : slot, piece.bytes,
+            turn.writes ? Flow{Place::kTensor, place} : Flow{place, Place::kTensor});
+    turn.end(ex);
+    count_sent(ex, turn.writes ? uint64_t{piece.bytes} * turn.peers.count : 0);
+    return true;
   }
-  ex.copy(piece.data, ring.slot(ex, writer, chunk), piece.bytes, Target::kResult);
-  ring.release(ex, chunk, chunks, {writer, 1});
-  return true;
-}
 
-// Makes the batch one row whose links are a chunk's inboxes in rank order, with `own` in place of
-// this rank's, and waits for them.
+  // A rank's message to itself skips the window.
+  CROSSDOCK_SHARED static Transfer own(std::byte* from, Piece to) {
+    return {Turn{}, Place::kTensor, from, {to.data, to.data != from ? to.bytes : 0}};
+  }
+};
+
+// Makes the batch one row whose links are the turn's inboxes in rank order, with `own` in place of
+// this rank's.
 template <class Executor>
-CROSSDOCK_SHARED bool collect(Executor& ex, const Inboxes& inboxes, uint32_t chunk, std::byte* row,
-                              std::byte* own) {
+CROSSDOCK_SHARED void list_inboxes(Executor& ex, const Inboxes& inboxes, const Turn& turn, std::byte* row,
+                                   std::byte* own) {
   Batch& batch = ex.batch();
   for_lanes(ex, ex.ranks(), [&](int peer) {
-    batch.link[peer] = peer == ex.rank() ? own : inboxes.slot(ex, ex.rank(), peer, chunk);
+    batch.link[peer] = peer == ex.rank() ? own : inboxes.slot(ex, ex.rank(), peer, turn);
   });
   if (ex.lane() == 0) {
     batch.row[0] = row;
     batch.count[0] = ex.ranks();
   }
-  return inboxes.await_chunk(ex, chunk, ex.others());
+}
+
+// The shape of that batch.
+CROSSDOCK_SHARED Shape one_row(const ExecutorBase& ex, uint32_t bytes, bool aligned) {
+  return {1, ex.ranks(), bytes, aligned && bytes % kVectorBytes == 0};
 }
 
 }  // namespace crossdock

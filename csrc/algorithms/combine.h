@@ -26,11 +26,12 @@ class Combine {
   };
 
   Combine(const Geometry& geometry, const Arguments& arguments)
-      : a_(arguments), chunks_(geometry, a_.plan, a_.row_bytes, sizeof(float), geometry.ranks()) {
+      : a_(arguments), chunks_(geometry, allowance(geometry, a_.plan), a_.plan, a_.row_bytes, sizeof(float), geometry.ranks()), aligned_(chunks_.aligned_with(a_.rows, a_.tokens)) {
     const uint32_t ranks = geometry.ranks();
     const uint32_t slot = chunks_.slot_bytes();
-    inboxes_ = {{geometry.layout.payload(), slot, geometry.depth(geometry.inbox_bytes, slot, ranks)}};
-    pipeline_ = {geometry, chunks_.count(), inboxes_.depth, {ranks, 1}};
+    const Flight flight = geometry.flight(allowance(geometry, a_.plan), slot, ranks, chunks_.count());
+    inboxes_ = {geometry.layout.payload(), slot, flight.depth};
+    pipeline_ = {chunks_.count(), flight.lag, {ranks, 1}};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return pipeline_.tasks(); }
@@ -38,8 +39,27 @@ class Combine {
   template <class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
     const Task task = pipeline_[ticket];
-    return task.stage == 0 ? push_partials(ex, task.chunk, ex.everyone().at(task.index, ex.ranks()))
-                           : add_partials(ex, task.chunk);
+    RowChunk chunk = chunks_[task.chunk];
+    const bool pushes = task.stage == 0;
+    const int owner = ex.everyone().at(task.index, ex.ranks());
+    const Turn turn = pushes ? inboxes_.write(task.chunk, {owner, 1})
+                             : inboxes_.read(task.chunk, ex.everyone(), inboxes_.next_in_slot(task.chunk) < pipeline_.chunks());
+    if (pushes) {
+      list_rows(ex, chunk, owner, turn);
+    } else {
+      chunk.tokens = chunk.tokens_below(a_.plan.tokens);
+      list_partials(ex, chunk, turn);
+    }
+    if (!turn.begin(ex)) {
+      return false;
+    }
+    if (a_.returns_values && chunk.piece == 0) {
+      pushes ? send_values(ex, chunk, owner, turn) : receive_values(ex, chunk, turn);
+    }
+    ex.weighted_sum({chunk.tokens, a_.plan.top_k, chunk.bytes, aligned_}, a_.dtype, pushes ? a_.weights : nullptr,
+                    pushes ? Flow{Place::kTensor, Place::kInbox} : Flow{Place::kInbox, Place::kTensor});
+    turn.end(ex);
+    return true;
   }
 
   template <class Use>
@@ -52,78 +72,71 @@ class Combine {
   }
 
  private:
-  template <class Executor>
-  CROSSDOCK_SHARED bool push_partials(Executor& ex, uint32_t number, int owner) const {
-    const int top_k = a_.plan.top_k;
-    const RowChunk chunk = chunks_[number];
-    std::byte* slot = inboxes_.slot(ex, owner, ex.rank(), number);
-    recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens,
-                const_cast<std::byte*>(a_.rows) + chunk.column, a_.row_bytes);
-    if (!inboxes_.await_room(ex, number, {owner, 1})) {
-      return false;
-    }
-    // The lane that recalled a link is the one that reads it here.
-    Batch& batch = ex.batch();
-    for_lanes(ex, chunk.tokens * top_k, [&](int link) {
-      const int token = link / top_k;
-      if (link % top_k == 0) {
-        const bool visits = batch.count[token] > 0;
-        batch.row[token] = visits ? chunks_.row_in(slot, token) : nullptr;
-        ex.peer_bytes_sent += visits && owner != ex.rank() ? chunk.bytes : 0;
-      }
-    });
-    if (a_.returns_values && chunk.piece == 0) {
-      ex.sync();
-      for_lanes(ex, chunk.tokens * top_k, [&](int link) {
-        if (link % top_k < batch.count[link / top_k]) {
-          chunks_.notes_in<float>(slot)[link] = a_.row_values[batch.index[link]];
-        }
-      });
-    }
-    ex.weighted_sum({chunk.tokens, top_k, chunk.bytes}, a_.dtype, a_.weights, Target::kWindow);
-    inboxes_.publish(ex, number, {owner, 1});
-    return true;
+  // With more ranks than top-k slots, most rows of an inbox stay empty.
+  static Allowance allowance(const Geometry& geometry, const Plan& plan) {
+    return geometry.inboxes.thinned(std::clamp(geometry.ranks() / plan.top_k, 1, Batch::kRows));
   }
 
+  // A partial for each token that came here, from its rows.
   template <class Executor>
-  CROSSDOCK_SHARED bool add_partials(Executor& ex, uint32_t number) const {
-    const int top_k = a_.plan.top_k;
-    const RowChunk chunk = chunks_[number];
-    const int tokens = chunk.tokens_below(a_.plan.tokens);
-    const int first_slot = chunk.first_token * top_k;
+  CROSSDOCK_SHARED void list_rows(Executor& ex, const RowChunk& chunk, int owner, const Turn& turn) const {
+    std::byte* slot = inboxes_.slot(ex, owner, ex.rank(), turn);
+    recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens, const_cast<std::byte*>(a_.rows) + chunk.column,
+                a_.row_bytes, [&](int token, int count) {
+                  ex.batch().row[token] = count > 0 ? chunks_.row_in(slot, token) : nullptr;
+                  ex.batch().count[token] = count;
+                  ex.peer_bytes_sent += count > 0 && owner != ex.rank() ? chunk.bytes : 0;
+                });
+  }
+
+  // Each of this rank's tokens, from its partials.
+  template <class Executor>
+  CROSSDOCK_SHARED void list_partials(Executor& ex, const RowChunk& chunk, const Turn& turn) const {
+    const Plan& plan = a_.plan;
     Batch& batch = ex.batch();
-    for_lanes(ex, tokens * top_k, [&](int i) {
-      const Choice choice = a_.plan.choices[first_slot + i];
-      const int token = i / top_k;
-      if (i % top_k == 0) {
+    for_lanes(ex, chunk.tokens * plan.top_k, [&](int i) {
+      const Choice choice = plan.choices[(chunk.first_token * plan.top_k) + i];
+      const int token = i / plan.per_token;
+      if (i % plan.per_token == 0) {
         batch.row[token] = a_.tokens + ((chunk.first_token + token) * a_.row_bytes) + chunk.column;
         batch.count[token] = choice.turns;
       }
       if (choice.turn != Choice::kNoTurn) {
-        batch.link[(token * top_k) + choice.turn] =
-            chunks_.row_in(inboxes_.slot(ex, ex.rank(), choice.rank, number), token);
+        batch.link[(token * plan.top_k) + choice.turn] =
+            chunks_.row_in(inboxes_.slot(ex, ex.rank(), choice.rank, turn), token);
       }
     });
-    if (!inboxes_.await_chunk(ex, number, ex.everyone())) {
-      return false;
-    }
-    for_lanes(ex, a_.returns_values && chunk.piece == 0 ? tokens * top_k : 0, [&](int i) {
-      const Choice choice = a_.plan.choices[first_slot + i];
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void send_values(Executor& ex, const RowChunk& chunk, int owner, const Turn& turn) const {
+    auto* values = chunks_.notes_in<float>(inboxes_.slot(ex, owner, ex.rank(), turn));
+    const Batch& batch = ex.batch();
+    for_lanes(ex, chunk.tokens * a_.plan.top_k, [&](int link) {
+      if (link % a_.plan.per_token < batch.count[link / a_.plan.per_token]) {
+        values[link] = a_.row_values[batch.index[link]];
+      }
+    });
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void receive_values(Executor& ex, const RowChunk& chunk, const Turn& turn) const {
+    const int first = chunk.first_token * a_.plan.top_k;
+    for_lanes(ex, chunk.tokens * a_.plan.top_k, [&](int i) {
+      const Choice choice = a_.plan.choices[first + i];
       float value = 0;
       if (choice.rank != Choice::kNowhere) {
-        std::byte* slot = inboxes_.slot(ex, ex.rank(), choice.rank, number);
-        value = chunks_.notes_in<float>(slot)[i - (i % top_k) + choice.ordinal];
+        const auto* values = chunks_.notes_in<float>(inboxes_.slot(ex, ex.rank(), choice.rank, turn));
+        value = values[i - (i % a_.plan.per_token) + choice.ordinal];
       }
-      a_.slot_values[first_slot + i] = value;
+      a_.slot_values[first + i] = value;
     });
-    ex.weighted_sum({tokens, top_k, chunk.bytes}, a_.dtype, nullptr, Target::kResult);
-    inboxes_.release(ex, number, pipeline_.chunks(), ex.everyone());
-    return true;
   }
 
   Arguments a_;
   RowChunks chunks_;
-  Inboxes inboxes_{};
+  bool aligned_;
+  Inboxes inboxes_;
   Pipeline<2> pipeline_;
 };
 

@@ -5,25 +5,32 @@
 
 namespace crossdock {
 
-// Any collective of short messages, in one hop: each rank writes straight to every peer, in words
-// that hold four bytes of data and a mark. A word needs no fence, and its reader clears it.
+// Any collective of short messages: each rank writes straight to every peer, in words that hold four
+// bytes of data and a mark. A word needs no fence, and its reader clears it.
+//
+// That is one hop. A longer all_reduce takes two: each rank reduces a slice, and sends that to all.
 class Direct : public Collective {
  public:
   // The data that one task moves, for all peers together. It is staged in scratch to be reduced.
   static constexpr uint32_t kTaskBytes = 32 * kKiB;
 
-  Direct() = default;
   // Messages longer than `limit` are left to another algorithm.
-  Direct(const Operation& operation, int ranks, Reduction reduction, uint32_t limit,
-         uint32_t executors)
+  Direct(const Geometry& geometry, const Operation& operation, Reduction reduction, uint32_t limit)
       : reduction_(reduction), limit_(limit) {
-    for (int peer = 0; peer < ranks; ++peer) {
-      longest_ = greater(longest_, greater(length(operation.sent[peer]),
-                                           length(operation.received[peer])));
+    for (int peer = 0; peer < geometry.ranks(); ++peer) {
+      longest_ = greater(longest_, greater(length(operation.sent[peer]), length(operation.received[peer])));
     }
-    const uint32_t share = greater(ceil_div(longest_, executors), kTaskBytes / 4 / ranks);
-    tile_ = lesser(round_up(share, kVector), round_down(kTaskBytes / ranks, kVector));
-    tasks_ = ceil_div(longest_, tile_);
+    cut_into_tiles(geometry);
+  }
+
+  static constexpr uint64_t slice_of(uint64_t bytes, int ranks) {
+    return round_up(ceil_div(bytes, ranks), kVectorBytes);
+  }
+
+  // The two-hop all_reduce. Two slices must fit a peer's packets.
+  Direct(const Geometry& geometry, uint64_t bytes, Reduction reduction)
+      : reduction_(reduction), hops_(2), longest_(slice_of(bytes, geometry.ranks())) {
+    cut_into_tiles(geometry);
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return tasks_; }
@@ -34,35 +41,42 @@ class Direct : public Collective {
   template <bool kMayReduce = true, class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t task) const {
     // The lanes form a crew for each peer.
-    const int crew = greater(ex.width() / ex.ranks(), 1);
-    const int crews = ex.width() / crew;
+    const int crew = greater(ex.width() / ranks_, 1);
     const int first_peer = ex.lane() / crew;
-    const Sweep sweep{task * tile_, ex.lane() % crew * kPacketData, crew * kPacketData};
-    for (int peer = first_peer; peer < ex.ranks(); peer += crews) {
-      send(ex, peer, part_of(ex.context.sent[peer], task), sweep);
-    }
-    bool ok = true;
-    for (int peer = first_peer; ok && peer < ex.ranks(); peer += crews) {
-      Piece part = part_of(ex.context.received[peer], task);
-      if (kMayReduce && !reduction_.is_copy()) {
-        part = {ex.scratch() + (peer * tile_), round_up(part.bytes, kPacketData)};
+    const int peer_step = ex.width() / ranks_ > 0 ? ex.ranks() : ex.width();
+    Sweep sweep{task * tile_, (ex.lane() - (first_peer * crew)) * kPacketData, crew * kPacketData};
+    CROSSDOCK_NO_UNROLL
+    for (int hop = 0; hop < hops_; ++hop, sweep.tile_begin += longest_) {
+      const bool reduces = kMayReduce && hop == 0 && !reduction_.is_copy();
+      CROSSDOCK_NO_UNROLL
+      for (int peer = first_peer; peer < ex.ranks(); peer += peer_step) {
+        if (hop == 0 || peer != ex.rank()) {
+          send(ex, peer, part_of(ex.context.sent, hop == 0 ? peer : ex.rank(), task), sweep);
+        }
       }
-      ok = receive(ex, peer, part, sweep);
-    }
-    if (!ex.all(ok)) {
-      return false;
-    }
-    if constexpr (kMayReduce) {
-      if (!reduction_.is_copy()) {
-        const Piece result = piece_of(ex.context.received[ex.rank()], task, tile_);
-        ex.reduce_scratch(result.data, ex.ranks(), tile_, result.bytes, reduction_);
+      bool ok = true;
+      CROSSDOCK_NO_UNROLL
+      for (int peer = first_peer; ok && peer < ex.ranks(); peer += peer_step) {
+        Piece part = part_of(ex.context.received, reduces ? ex.rank() : peer, task);
+        if (reduces) {
+          part = {ex.scratch() + (peer * tile_), round_up(part.bytes, kPacketData)};
+        }
+        ok = (hop > 0 && peer == ex.rank()) || receive(ex, peer, part, sweep);
+      }
+      if (!ex.all(ok)) {
+        return false;
+      }
+      if constexpr (kMayReduce) {
+        if (reduces) {
+          const Piece result = part_of(ex.context.received, ex.rank(), task);
+          ex.reduce_scratch(result.data, ex.ranks(), tile_, result.bytes, reduction_);
+        }
       }
     }
     return true;
   }
 
  private:
-  static constexpr uint32_t kVector = 16;
   static constexpr uint32_t kPacketData = 8;
   static constexpr uint32_t kInFlight = 4;  // loads that a lane issues before it uses the first
   static constexpr uint64_t kMark = uint64_t{1} << 32;
@@ -78,8 +92,19 @@ class Direct : public Collective {
     return span.bytes <= limit_ ? static_cast<uint32_t>(span.bytes) : 0;
   }
 
-  [[nodiscard]] CROSSDOCK_SHARED Piece part_of(Span span, uint32_t task) const {
-    return piece_of({span.data, length(span)}, task, tile_);
+  void cut_into_tiles(const Geometry& geometry) {
+    const uint32_t ranks = geometry.ranks();
+    const uint32_t share = greater(ceil_div(longest_, geometry.direct_executors), kTaskBytes / 4 / ranks);
+    ranks_ = Divisor(ranks);
+    tile_ = lesser(round_up(share, kVectorBytes), round_down(kTaskBytes / ranks, kVectorBytes));
+    tasks_ = ceil_div(longest_, tile_);
+  }
+
+  // A task's part of the message to or from `peer`, or with two hops, of that peer's slice.
+  [[nodiscard]] CROSSDOCK_SHARED Piece part_of(const Spans& spans, int peer, uint32_t task) const {
+    const Span span = spans[peer];
+    const Piece message = hops_ == 1 ? Piece{span.data, length(span)} : piece_of(span, peer, longest_);
+    return piece_of({message.data, message.bytes}, task, tile_);
   }
 
   CROSSDOCK_SHARED static Packet* packets_in(const ExecutorBase& ex, int reader, int writer, Sweep sweep) {
@@ -141,7 +166,9 @@ class Direct : public Collective {
 
   Reduction reduction_;
   uint32_t limit_ = 0;
+  int hops_ = 1;
   uint32_t longest_ = 0;
+  Divisor ranks_;
   uint32_t tile_ = 0;
   uint32_t tasks_ = 0;
 };

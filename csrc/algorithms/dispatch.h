@@ -31,10 +31,12 @@ class Dispatch {
       : a_(arguments),
         labelled_(arguments.prefixes != nullptr),
         prefixes_(labelled_ ? *arguments.prefixes : Prefixes{}),
-        chunks_(chunks_for(geometry, a_.plan, a_.row_bytes)) {
+        chunks_(chunks_for(geometry, a_.plan, a_.row_bytes)),
+        aligned_(chunks_.aligned_with(a_.rows, a_.scaling.partners)) {
     const uint32_t slot = chunks_.slot_bytes();
-    ring_ = {{geometry.layout.payload(), slot, geometry.depth(geometry.ring_bytes, slot, 1)}};
-    pipeline_ = {geometry, chunks_.count(), ring_.depth, {1, static_cast<uint32_t>(geometry.ranks())}};
+    const Flight flight = geometry.flight(geometry.ring, slot, 1, chunks_.count());
+    ring_ = {geometry.layout.payload(), slot, flight.depth};
+    pipeline_ = {chunks_.count(), flight.lag, {1, static_cast<uint32_t>(geometry.ranks())}};
   }
 
   static uint32_t dot_pieces(const Geometry& geometry, const Plan& plan, uint64_t row_bytes) {
@@ -46,8 +48,25 @@ class Dispatch {
   template <bool kScaled = false, class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
     const Task task = pipeline_[ticket];
-    return task.stage == 0 ? publish(ex, task.chunk)
-                           : pull<kScaled>(ex, task.chunk, ex.everyone().at(task.index, ex.ranks()));
+    const RowChunk chunk = chunks_[task.chunk];
+    const bool publishes = task.stage == 0;
+    const int owner = ex.everyone().at(task.index, ex.ranks());
+    const Turn turn = publishes ? ring_.write(task.chunk, ex.everyone())
+                                : ring_.read(task.chunk, {owner, 1}, ring_.next_in_slot(task.chunk) < pipeline_.chunks());
+    std::byte* slot = ring_.slot(ex, owner, turn);
+    if (!publishes) {
+      prepare_pull(ex, chunk, owner, slot);
+    }
+    if (!turn.begin(ex)) {
+      return false;
+    }
+    if (publishes) {
+      publish(ex, chunk, slot);
+    } else {
+      pull<kScaled>(ex, chunk, owner, slot);
+    }
+    turn.end(ex);
+    return true;
   }
 
   template <class Use>
@@ -74,18 +93,13 @@ class Dispatch {
   };
 
   static RowChunks chunks_for(const Geometry& geometry, const Plan& plan, uint64_t row_bytes) {
-    return {geometry, plan, row_bytes, sizeof(Label), 1};
+    return {geometry, geometry.ring, plan, row_bytes, sizeof(Label), 1};
   }
 
   template <class Executor>
-  CROSSDOCK_SHARED bool publish(Executor& ex, uint32_t number) const {
-    if (!ring_.await_room(ex, number, ex.everyone())) {
-      return false;
-    }
+  CROSSDOCK_SHARED void publish(Executor& ex, const RowChunk& chunk, std::byte* slot) const {
     const Plan& plan = a_.plan;
-    const RowChunk chunk = chunks_[number];
     const int tokens = chunk.tokens_below(plan.tokens);
-    std::byte* slot = ring_.slot(ex, ex.rank(), number);
     for_lanes(ex, chunk.tokens * plan.top_k, [&](int i) {
       Label label{};
       label.expert = Choice::kNowhere;
@@ -104,14 +118,12 @@ class Dispatch {
     });
     if (tokens > 0) {
       ex.copy(slot, a_.tokens + (chunk.first_token * a_.row_bytes) + chunk.column,
-              tokens * chunk.bytes, Target::kWindow);
+              tokens * chunk.bytes, {Place::kTensor, Place::kRing});
     }
-    ring_.publish(ex, number, ex.everyone());
-    return true;
   }
 
   [[nodiscard]] CROSSDOCK_SHARED Label label_for(const Choice& choice, int position) const {
-    const int block = position / a_.plan.top_k / prefixes_.block_tokens;
+    const int block = position / a_.plan.per_token / prefixes_.block_tokens;
     const uint32_t* before = prefixes_.before_block + (block * a_.plan.keys());
     return {.expert = choice.expert,
             .ordinal = choice.ordinal,
@@ -121,29 +133,28 @@ class Dispatch {
             .entry = choice.entry + before[a_.plan.placement.experts + choice.rank]};
   }
 
-  template <bool kScaled, class Executor>
-  CROSSDOCK_SHARED bool pull(Executor& ex, uint32_t number, int owner) const {
-    const RowChunk chunk = chunks_[number];
-    std::byte* slot = ring_.slot(ex, owner, number);
+  // What a reader can do before the chunk has arrived.
+  template <class Executor>
+  CROSSDOCK_SHARED void prepare_pull(Executor& ex, const RowChunk& chunk, int owner, std::byte* slot) const {
     Batch& batch = ex.batch();
-    for_lanes(ex, chunk.tokens, [&](int token) {
+    auto list = [&](int token, int count) {
       batch.row[token] = chunks_.row_in(slot, token);
-      if (labelled_) {
-        batch.count[token] = 0;
-      }
-    });
-    if (!labelled_) {
-      recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens, a_.rows + chunk.column,
-                  a_.row_bytes);
+      batch.count[token] = count;
+    };
+    if (labelled_) {
+      for_lanes(ex, chunk.tokens, [&](int token) { list(token, 0); });
+    } else {
+      recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens, a_.rows + chunk.column, a_.row_bytes, list);
     }
-    if (!ring_.await_chunk(ex, number, {owner, 1})) {
-      return false;
-    }
+  }
+
+  template <bool kScaled, class Executor>
+  CROSSDOCK_SHARED void pull(Executor& ex, const RowChunk& chunk, int owner, std::byte* slot) const {
     if (!kScaled && labelled_) {
       learn_rows(ex, chunk, owner, chunks_.notes_in<Label>(slot));
     }
 
-    const Shape shape{chunk.tokens, a_.plan.top_k, chunk.bytes};
+    const Shape shape{chunk.tokens, a_.plan.top_k, chunk.bytes, aligned_};
     if constexpr (!kScaled) {
       ex.fan_out(shape);
     } else {
@@ -152,8 +163,6 @@ class Dispatch {
       scaling.dots += scaling.dots != nullptr ? uint64_t{chunk.piece} * a_.plan.rows : 0;
       ex.scale_and_dot(shape, scaling);
     }
-    ring_.release(ex, number, pipeline_.chunks(), {owner, 1});
-    return true;
   }
 
   // Like recall_rows, from labels, which it also records in the plan.
@@ -174,7 +183,7 @@ class Dispatch {
       if (expert < 0 || expert >= experts) {
         return;
       }
-      const int token = i / plan.top_k;
+      const int token = i / plan.per_token;
       const int link = (token * plan.top_k) + label.ordinal;
       const auto row = static_cast<int32_t>(before[expert] + label.place);
       const auto entry = static_cast<int32_t>(before[experts] + label.entry);
@@ -204,7 +213,8 @@ class Dispatch {
   bool labelled_;
   Prefixes prefixes_;
   RowChunks chunks_;
-  Ring ring_{};
+  bool aligned_;
+  Ring ring_;
   Pipeline<2> pipeline_;
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <string_view>
 
 #include "algorithms/job.h"
 #include "transport/monitor.h"
@@ -33,20 +32,8 @@ class Engine {
   Engine() = default;
 
   Context context_for(const Operation& operation, Ending ending) {
-    const Fingerprint fingerprint = pack(operation.signature);
-    return {.windows = windows_.first.get(),
-            .progress = progress_.get(),
-            .status = status_.get(),
-            .timeout_ns = static_cast<uint64_t>(timeout_.count()),
-            .launch = ++launches_,
-            .layout = geometry_.layout,
-            .rank = monitor_->roster().rank,
-            .ending = ending,
-            .fingerprint = fingerprint,
-            .salt = std::hash<std::string_view>{}(
-                {reinterpret_cast<const char*>(fingerprint.data()), sizeof fingerprint}),
-            .sent = operation.sent,
-            .received = operation.received};
+    const Station station{windows_.first.get(), progress_.get(), status_.get(), geometry_.layout, monitor_->roster().rank};
+    return make_context(station, operation, timeout_, ++launches_, ending);
   }
 
   Windows windows_;

@@ -13,18 +13,19 @@ class Exchange : public Collective {
   // the two ranks of a pair know its length.
   Exchange(const Geometry& geometry, const Operation& operation, Reduction reduction,
            uint32_t direct_limit)
-      : direct_(operation, geometry.ranks(), {}, direct_limit, geometry.executors),
+      : direct_(geometry, operation, {}, direct_limit),
         direct_limit_(direct_limit),
         reduction_(reduction) {
     const uint32_t ranks = geometry.ranks();
-    const uint32_t slot = geometry.fit_slot(geometry.slot_bytes, ranks);
-    inboxes_ = {{geometry.layout.payload(), slot, geometry.depth(geometry.inbox_bytes, slot, ranks)}};
+    const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks);
     cutter_ = Cutter(geometry, slot, ranks - 1);
     uint64_t chunks = 0;
     for (int peer = 0; peer < geometry.ranks(); ++peer) {
       chunks = greater(chunks, greater(pieces(operation.sent[peer]), pieces(operation.received[peer])));
     }
-    pipeline_ = {geometry, chunks, inboxes_.depth, {ranks - 1, reduction.is_copy() ? ranks : 1}};
+    const Flight flight = geometry.flight(geometry.inboxes, slot, ranks, chunks);
+    inboxes_ = {geometry.layout.payload(), slot, flight.depth};
+    pipeline_ = {chunks, flight.lag, {ranks - 1, reduction.is_copy() ? ranks : 1}};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return direct_.tasks() + pipeline_.tasks(); }
@@ -35,20 +36,29 @@ class Exchange : public Collective {
       return direct_.run</*kMayReduce=*/false>(ex, ticket);
     }
     const Task task = pipeline_[ticket - direct_.tasks()];
-    if (task.stage == 0) {
-      const int reader = ex.others().at(task.index, ex.ranks());
-      const Piece piece = piece_at(ex.context.sent[reader], task.chunk);
-      return piece.bytes == 0 || push(ex, inboxes_, task.chunk, reader, piece);
-    }
-    const int writer = ex.everyone().at(task.index, ex.ranks());
-    const Span span = ex.context.received[writer];
-    const Piece piece = piece_at(span, task.chunk);
-    if (piece.bytes == 0) {
+    const bool sends = task.stage == 0;
+    const int peer = (sends ? ex.others() : ex.everyone()).at(task.index, ex.ranks());
+    const Span span = (sends ? ex.context.sent : ex.context.received)[peer];
+    const uint32_t piece_bytes = cutter_.piece(span.bytes);
+    const Piece piece = piece_of(span, task.chunk, piece_bytes);
+    if (span.bytes <= direct_limit_ || piece.bytes == 0) {
       return true;
     }
-    const auto chunks = static_cast<uint32_t>(pieces(span));
-    return reduction_.is_copy() ? receive(ex, task.chunk, chunks, writer, piece)
-                                : reduce(ex, task.chunk, chunks, piece);
+    const bool reused = uint64_t{inboxes_.next_in_slot(task.chunk)} * piece_bytes < span.bytes;
+    Transfer transfer{.turn = sends ? inboxes_.write(task.chunk, {peer, 1}) : inboxes_.read(task.chunk, {peer, 1}, reused),
+                      .place = Place::kInbox,
+                      .slot = nullptr,
+                      .piece = piece};
+    transfer.slot = inboxes_.slot(ex, sends ? peer : ex.rank(), sends ? ex.rank() : peer, transfer.turn);
+    if (peer == ex.rank()) {
+      // The caller has checked that it sends itself as much as it receives.
+      std::byte* own = piece_of(ex.context.sent[peer], task.chunk, piece_bytes).data;
+      if (!reduction_.is_copy()) {
+        return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), own, piece);
+      }
+      transfer = Transfer::own(own, piece);
+    }
+    return transfer.run(ex);
   }
 
  private:
@@ -56,37 +66,15 @@ class Exchange : public Collective {
     return span.bytes <= direct_limit_ ? 0 : cutter_.pieces(span.bytes);
   }
 
-  [[nodiscard]] CROSSDOCK_SHARED Piece piece_at(Span span, uint32_t chunk) const {
-    return span.bytes <= direct_limit_ ? Piece{} : piece_of(span, chunk, cutter_.piece(span.bytes));
-  }
-
-  // A rank's message to itself skips the window. The caller has checked its length.
-  [[nodiscard]] CROSSDOCK_SHARED std::byte* own_piece(const ExecutorBase& ex, uint32_t chunk) const {
-    return piece_at(ex.context.sent[ex.rank()], chunk).data;
-  }
-
   template <class Executor>
-  CROSSDOCK_SHARED bool receive(Executor& ex, uint32_t chunk, uint32_t chunks, int writer,
-                                Piece piece) const {
-    const bool own = writer == ex.rank();
-    if (!own && !inboxes_.await_chunk(ex, chunk, {writer, 1})) {
+  CROSSDOCK_SHARED bool reduce(Executor& ex, const Turn& turn, std::byte* own, Piece piece) const {
+    list_inboxes(ex, inboxes_, turn, piece.data, own);
+    if (!turn.begin(ex)) {
       return false;
     }
-    const std::byte* from = own ? own_piece(ex, chunk) : inboxes_.slot(ex, ex.rank(), writer, chunk);
-    ex.copy(piece.data, from, piece.bytes, Target::kResult);
-    if (!own) {
-      inboxes_.release(ex, chunk, chunks, {writer, 1});
-    }
-    return true;
-  }
-
-  template <class Executor>
-  CROSSDOCK_SHARED bool reduce(Executor& ex, uint32_t chunk, uint32_t chunks, Piece piece) const {
-    if (!collect(ex, inboxes_, chunk, piece.data, own_piece(ex, chunk))) {
-      return false;
-    }
-    ex.reduce({1, ex.ranks(), piece.bytes}, reduction_, Target::kResult, nullptr);
-    inboxes_.release(ex, chunk, chunks, ex.others());
+    const bool aligned = is_aligned(own, kVectorBytes) && is_aligned(piece.data, kVectorBytes);
+    ex.reduce(one_row(ex, piece.bytes, aligned), reduction_, {Place::kInbox, Place::kTensor, ex.rank()}, nullptr);
+    turn.end(ex);
     return true;
   }
 

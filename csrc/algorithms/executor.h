@@ -1,6 +1,6 @@
 // The vocabulary in which algorithms are written.
 //
-// An executor is a team of lanes that runs one task at a time: 128 threads of a CUDA block, or one
+// An executor is a team of lanes that runs one task at a time: two warps of a CUDA block, or one
 // CPU thread. Every lane runs the same algorithm code. An executor derives from ExecutorBase and has:
 //
 //   lane(), width()           this lane's index, and how many lanes there are
@@ -12,12 +12,13 @@
 //                             read or written in windows
 //   now(), backoff()          for waits
 //
-// and the data movers, each of which is a barrier before and after:
+// and the data movers, each of which is a barrier before and after. All but the reductions read at
+// most Geometry::widest_row bytes.
 //
-//   copy(to, from, bytes, target)
-//   fan_out(shape)                        each row to its links
-//   reduce(shape, reduction, target, mirror)  each row from its links; `mirror` gets a copy of row 0
-//   weighted_sum(shape, dtype, weights, target)  the same, with link i scaled by weights[index[i]]
+//   copy(to, from, bytes, flow)
+//   fan_out(shape)                        each row, in a ring, to its links
+//   reduce(shape, reduction, flow, mirror)  each row from its links; `mirror` gets a copy of row 0
+//   weighted_sum(shape, dtype, weights, flow)  the same, with link i scaled by weights[index[i]]
 //   scale_and_dot(shape, scaling)         fan_out, scaled, with each row's dot products
 //   reduce_scratch(to, count, pitch, bytes, reduction)  from `count` inputs in scratch
 #pragma once
@@ -26,6 +27,8 @@
 #include "algorithms/reduction.h"
 
 namespace crossdock {
+
+inline constexpr uint32_t kVectorBytes = 16;
 
 // Consecutive ranks, wrapping round.
 struct Peers {
@@ -37,11 +40,19 @@ struct Peers {
   }
 };
 
-// Where a mover writes: a window, which will be read again soon, or a result, which will not.
-enum class Target : uint8_t { kWindow, kResult };
+// What a mover reads and writes, which tells caches what to keep. An inbox has one reader, so a mover
+// may destroy what it has read from one.
+enum class Place : uint8_t { kTensor, kRing, kInbox };
+
+struct Flow {
+  Place from;
+  Place to;
+  int own_link = -1;  // one input of a reduction that is in a tensor all the same
+};
 
 // Rows, each with some links: its inputs in a reduction, or its copies in a fan-out. The links of
-// row r are the count[r] entries from r * fan on. A reduction skips a row that is null.
+// row r are the count[r] entries from r * fan on. A reduction skips a row that is null. Where indices
+// are used, the entries between the links have index 0.
 struct Batch {
   static constexpr int kRows = 16;
   static constexpr int kLinks = kMaxRanks;
@@ -56,6 +67,7 @@ struct Shape {
   int rows;
   int fan;
   uint32_t bytes;
+  bool aligned;  // `bytes` and all pointers are multiples of kVectorBytes
 };
 
 // For a link with index i: link = weights[i] * row, and dots[i] = <row, partners + i * pitch>.

@@ -4,17 +4,32 @@
 
 namespace crossdock {
 
+// How many chunks a lane holds, and how far its readers stay behind its writer.
+struct Flight {
+  uint32_t depth;
+  uint32_t lag;
+};
+
+// Bytes of a rank's window for one kind of lane.
+struct Allowance {
+  uint32_t slot;  // the best size for one task
+  uint64_t held;  // in all of the slots
+  uint64_t lead;  // written before the first is read
+
+  // For a lane that touches only one part in `factor` of its slots.
+  [[nodiscard]] constexpr Allowance thinned(uint32_t factor) const { return {slot * factor, held * factor, lead * factor}; }
+};
+
 // What algorithms size their pieces by. It follows from the topology, and is equal on all ranks.
 struct Geometry {
   Layout layout;
-  uint32_t slot_bytes;      // the best size for one task
+  uint32_t widest_row;      // that travels in one piece
   uint32_t smallest_piece;  // below this, another task costs more than it gains
-  uint32_t ring_bytes;      // how much to keep in flight in a rank's ring
-  uint32_t inbox_bytes;     // and in all of its inboxes together
+  Allowance ring;
+  Allowance inboxes;
   uint32_t max_depth;
-  uint32_t executors;       // tasks that a rank runs at once
+  uint32_t executors;  // tasks that a rank runs at once
   uint32_t direct_executors;
-  uint32_t lag_percent = 50;
 
   [[nodiscard]] constexpr int ranks() const { return layout.ranks(); }
 
@@ -24,10 +39,14 @@ struct Geometry {
     return round_down(lesser(wanted, room), Layout::kLine);
   }
 
-  [[nodiscard]] constexpr uint32_t depth(uint32_t budget, uint32_t slot, uint32_t lanes) const {
-    const uint32_t wanted = greater(budget / (slot * lanes), kShallowest);
+  [[nodiscard]] constexpr Flight flight(Allowance allowance, uint32_t slot, uint32_t lanes, uint64_t chunks) const {
     const uint32_t room = layout.payload_bytes() / (slot * lanes);
-    return lesser(lesser(wanted, room), lesser(max_depth, layout.max_depth()));
+    auto slots_in = [&](uint64_t bytes) { return static_cast<uint32_t>(lesser<uint64_t>(bytes / slot / lanes, room)); };
+    const uint32_t wanted = greater(slots_in(allowance.held), kShallowest);
+    const uint32_t depth = lesser(lesser(wanted, room), lesser(max_depth, layout.max_depth()));
+    const uint32_t lead = greater(slots_in(allowance.lead), 1);
+    // What fits without credits is all written first. Otherwise leave time for credits to return.
+    return {depth, chunks <= lesser(depth, lead) ? static_cast<uint32_t>(chunks) : lesser(lead, depth * 2 / 3)};
   }
 
  private:

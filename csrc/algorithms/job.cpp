@@ -6,8 +6,15 @@ Job choose_algorithm(const Geometry& geometry, const Operation& operation, Reduc
   const Kind kind = operation.signature.kind;
   const int ranks = geometry.ranks();
   const uint32_t limit = geometry.layout.direct_bytes();
-  if (greater(longest(operation.sent, ranks), longest(operation.received, ranks)) <= limit) {
-    return Direct(operation, ranks, reduction, limit, geometry.direct_executors);
+  const uint64_t bytes = greater(longest(operation.sent, ranks), longest(operation.received, ranks));
+  // One hop sends every peer the whole of an all_reduce, which is free only while latency rules.
+  constexpr uint64_t kOneHopBytes = 128 * kKiB;
+  const bool one_hop = bytes <= limit && (ranks <= 2 || bytes * ranks <= kOneHopBytes);
+  if (kind == Kind::kAllReduce && !one_hop && 2 * Direct::slice_of(bytes, ranks) <= limit) {
+    return Direct(geometry, bytes, reduction);
+  }
+  if (kind == Kind::kAllReduce ? one_hop : bytes <= limit) {
+    return Direct(geometry, operation, reduction, limit);
   }
   switch (kind) {
     case Kind::kAllReduce:

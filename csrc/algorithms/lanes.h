@@ -6,74 +6,84 @@
 #pragma once
 
 #include "algorithms/wait.h"
+#include "core/divisor.h"
 
 namespace crossdock {
 
-template <FlagRow kReady, FlagRow kCredit>
-struct Lanes {
-  uint32_t offset;  // of the first slot in a half
-  uint32_t slot_bytes;
-  uint32_t depth;
+// A task's use of one slot: it awaits its peers' flags, reads or writes, and sets its own. Readers
+// and writers share this code, which keeps a kernel within the instruction cache.
+struct Turn {
+  uint32_t slot;
+  uint32_t lap;
+  Peers peers;
+  FlagRow awaited;
+  FlagRow answered;
+  bool writes;
+  bool answers;
 
-  // The writer waits until `readers` have left the chunk's slot.
+  // Always a barrier. Returns false if the operation failed.
   template <class Executor>
-  CROSSDOCK_SHARED bool await_room(Executor& ex, uint32_t chunk, Peers readers) const {
-    return chunk < depth || await_flags(ex, kCredit, chunk - depth, readers);
-  }
-
-  template <class Executor>
-  CROSSDOCK_SHARED void publish(Executor& ex, uint32_t chunk, Peers readers) const {
-    set_flags(ex, kReady, chunk, readers);
-  }
-
-  template <class Executor>
-  CROSSDOCK_SHARED bool await_chunk(Executor& ex, uint32_t chunk, Peers writers) const {
-    return await_flags(ex, kReady, chunk, writers);
-  }
-
-  // The last lap needs no credit, so every write is awaited within its own operation.
-  template <class Executor>
-  CROSSDOCK_SHARED void release(Executor& ex, uint32_t chunk, uint32_t chunks, Peers writers) const {
-    if (chunk + depth < chunks) {
-      set_flags(ex, kCredit, chunk, writers);
-    }
-  }
-
- private:
-  // The salt keeps ranks that disagree from taking each other's slots for their own kind.
-  [[nodiscard]] CROSSDOCK_SHARED uint64_t tag(const ExecutorBase& ex, uint32_t chunk) const {
-    constexpr int kLapBits = 16;
-    const uint32_t lap = (chunk / depth) % (1U << kLapBits);
-    return ((((ex.sequence << kLapBits) | lap) + ex.context.salt) << 1) | 1;
-  }
-
-  template <class Executor>
-  CROSSDOCK_SHARED bool await_flags(Executor& ex, FlagRow row, uint32_t chunk, Peers peers) const {
-    const uint64_t wanted = tag(ex, chunk);
-    const uint32_t slot = chunk % depth;
-    return await_all(ex, peers, [&](int peer) {
-      const uint32_t at = ex.context.layout.flag(row, peer, slot);
+  CROSSDOCK_SHARED bool begin(Executor& ex) const {
+    // A writer waits for the credits of the lap before, if there was one.
+    const uint64_t wanted = tag(ex, writes ? lap - 1 : lap);
+    return await_all(ex, {peers.first, writes && lap == 0 ? 0 : peers.count}, [&](int peer) {
+      const uint32_t at = ex.context.layout.flag(awaited, peer, slot);
       return load_flag(*ex.template window<uint64_t>(ex.rank(), at)) == wanted;
     });
   }
 
   template <class Executor>
-  CROSSDOCK_SHARED void set_flags(Executor& ex, FlagRow row, uint32_t chunk, Peers peers) const {
-    ex.signal(peers, ex.context.layout.flag(row, ex.rank(), chunk % depth), tag(ex, chunk));
+  CROSSDOCK_SHARED void end(Executor& ex) const {
+    if (answers) {
+      ex.signal(peers, ex.context.layout.flag(answered, ex.rank(), slot), tag(ex, lap));
+    }
+  }
+
+ private:
+  // The salt keeps ranks that disagree from taking each other's slots for their own kind.
+  CROSSDOCK_SHARED static uint64_t tag(const ExecutorBase& ex, uint32_t lap) {
+    constexpr int kLapBits = 16;
+    return ((((ex.sequence << kLapBits) | (lap % (1U << kLapBits))) + ex.context.salt) << 1) | 1;
   }
 };
 
+template <FlagRow kReady, FlagRow kCredit>
+struct Lanes {
+  uint32_t offset = 0;  // of the first slot in a half
+  uint32_t slot_bytes = 0;
+  Divisor depth;
+
+  Lanes() = default;
+  constexpr Lanes(uint32_t offset, uint32_t slot_bytes, uint32_t depth)
+      : offset(offset), slot_bytes(slot_bytes), depth(depth) {}
+
+  [[nodiscard]] constexpr Turn write(uint32_t chunk, Peers readers) const {
+    return {chunk % depth, chunk / depth, readers, kCredit, kReady, true, true};
+  }
+
+  // `reused`: the slot will take another chunk. The last lap needs no credit, so every write is
+  // awaited within its own operation.
+  [[nodiscard]] constexpr Turn read(uint32_t chunk, Peers writers, bool reused) const {
+    return {chunk % depth, chunk / depth, writers, kReady, kCredit, false, reused};
+  }
+
+  [[nodiscard]] constexpr uint32_t next_in_slot(uint32_t chunk) const { return chunk + depth.value(); }
+};
+
 struct Ring : Lanes<FlagRow::kRingReady, FlagRow::kRingCredit> {
-  [[nodiscard]] CROSSDOCK_SHARED std::byte* slot(const ExecutorBase& ex, int writer,
-                                                 uint32_t chunk) const {
-    return ex.window(writer, offset + (chunk % depth * slot_bytes));
+  using Lanes::Lanes;
+
+  [[nodiscard]] CROSSDOCK_SHARED std::byte* slot(const ExecutorBase& ex, int writer, const Turn& turn) const {
+    return ex.window(writer, offset + (turn.slot * slot_bytes));
   }
 };
 
 struct Inboxes : Lanes<FlagRow::kInboxReady, FlagRow::kInboxCredit> {
+  using Lanes::Lanes;
+
   [[nodiscard]] CROSSDOCK_SHARED std::byte* slot(const ExecutorBase& ex, int reader, int writer,
-                                                 uint32_t chunk) const {
-    return ex.window(reader, offset + (((chunk % depth * ex.ranks()) + writer) * slot_bytes));
+                                                 const Turn& turn) const {
+    return ex.window(reader, offset + (((turn.slot * ex.ranks()) + writer) * slot_bytes));
   }
 };
 

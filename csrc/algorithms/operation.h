@@ -1,6 +1,9 @@
 // What every operation has, whichever algorithm carries it out.
 #pragma once
 
+#include <chrono>
+#include <string_view>
+
 #include "core/status.h"
 #include "transport/layout.h"
 
@@ -55,20 +58,32 @@ struct Progress {
   alignas(Layout::kLine) uint32_t next_ticket;
 };
 
-// Everything that an executor is told, apart from its job.
-struct Context {
+// Where a rank works.
+struct Station {
   std::byte* windows;
   Progress* progress;
   Status* status;
-  uint64_t timeout_ns;
-  uint64_t launch;
   Layout layout;
   int rank;
+};
+
+// Everything that an executor is told, apart from its job.
+struct Context : Station {
+  uint64_t timeout_ns;
+  uint64_t launch;  // never zero
   Ending ending;
   Fingerprint fingerprint;
   uint64_t salt;  // a hash of the fingerprint
   Spans sent;
   Spans received;
 };
+
+inline Context make_context(const Station& station, const Operation& operation, std::chrono::nanoseconds timeout,
+                            uint64_t launch, Ending ending) {
+  const Fingerprint fingerprint = pack(operation.signature);
+  const std::string_view bytes(reinterpret_cast<const char*>(fingerprint.data()), sizeof fingerprint);
+  return {station, static_cast<uint64_t>(timeout.count()), launch, ending, fingerprint,
+          std::hash<std::string_view>{}(bytes), operation.sent, operation.received};
+}
 
 }  // namespace crossdock

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <stdexcept>
 
-#include "algorithms/geometry.h"
+#include "core/divisor.h"
 
 namespace crossdock {
 
@@ -13,9 +14,9 @@ struct Task {
   int index;  // among the stage's tasks for this chunk
 };
 
-// Numbers the tasks of an operation whose chunks pass through stages. Each stage runs `lag` chunks
-// behind the one before it. That is less than the depth of the lanes between them, so the credit
-// that a task needs comes from an earlier task.
+// Numbers the tasks of an operation whose chunks pass through stages. In each step, each stage works
+// on one chunk, `lag` chunks behind the stage before it. That must be less than the depth of the
+// lanes between them, so that the credit that a task needs comes from an earlier task.
 template <int kStages>
 class Pipeline {
  public:
@@ -23,13 +24,22 @@ class Pipeline {
 
   Pipeline() = default;
   // `widths`: each stage's tasks per chunk.
-  Pipeline(const Geometry& geometry, uint64_t chunks, uint32_t depth, const Widths& widths)
-      : widths_(widths),
-        chunks_(static_cast<uint32_t>(chunks)),
-        lag_(chunks <= depth ? chunks_ : depth * geometry.lag_percent / 100) {
+  Pipeline(uint64_t chunks, uint32_t lag, const Widths& widths)
+      : widths_(widths), chunks_(static_cast<uint32_t>(chunks)), lag_(lesser(lag, chunks_)) {
+    std::array<uint64_t, kRuns + 1> bounds{};
+    for (uint64_t stage = 0; stage < kStages; ++stage) {
+      bounds[stage] = stage * lag_;
+      bounds[kStages + stage] = (stage * lag_) + chunks;
+    }
+    std::ranges::sort(bounds);
     uint64_t tasks = 0;
-    for (const uint32_t width : widths) {
-      tasks += chunks * width;
+    for (int run = 0; run < kRuns; ++run) {
+      uint32_t width = 0;
+      for (uint64_t stage = 0; stage < kStages; ++stage) {
+        width += bounds[run] - (stage * lag_) < chunks ? widths[stage] : 0;
+      }
+      runs_[run] = {static_cast<uint32_t>(tasks), static_cast<uint32_t>(bounds[run]), Divisor(greater(width, 1))};
+      tasks += (bounds[run + 1] - bounds[run]) * width;
     }
     if (tasks > INT32_MAX) {
       throw std::invalid_argument("this operation is too large; raise CROSSDOCK_WINDOW_SIZE");
@@ -41,40 +51,14 @@ class Pipeline {
   [[nodiscard]] constexpr uint32_t chunks() const { return chunks_; }
 
   CROSSDOCK_SHARED Task operator[](uint32_t ticket) const {
-    // Skip whole runs of steps in which the same stages are active.
-    uint32_t step = 0;
-    for (;;) {
-      const Run run = run_from(step);
-      if (ticket < run.steps * run.width) {
-        return in_step(step + (ticket / run.width), ticket % run.width);
-      }
-      ticket -= run.steps * run.width;
-      step += run.steps;
-    }
-  }
-
- private:
-  struct Run {
-    uint32_t steps;
-    uint32_t width;
-  };
-
-  [[nodiscard]] CROSSDOCK_SHARED Run run_from(uint32_t step) const {
-    Run run{.steps = UINT32_MAX, .width = 0};
+    int passed = 0;
     CROSSDOCK_UNROLL
-    for (int stage = 0; stage < kStages; ++stage) {
-      const uint32_t begin = stage * lag_;
-      if (step < begin) {
-        run.steps = lesser(run.steps, begin - step);
-      } else if (step < begin + chunks_) {
-        run.steps = lesser(run.steps, begin + chunks_ - step);
-        run.width += widths_[stage];
-      }
+    for (int run = 1; run < kRuns; ++run) {
+      passed += ticket >= runs_[run].first_ticket ? 1 : 0;
     }
-    return run;
-  }
-
-  [[nodiscard]] CROSSDOCK_SHARED Task in_step(uint32_t step, uint32_t index) const {
+    const Run& run = runs_[passed];
+    const uint32_t step = run.first_step + ((ticket - run.first_ticket) / run.width);
+    uint32_t index = (ticket - run.first_ticket) % run.width;
     Task task{};
     CROSSDOCK_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
@@ -90,10 +74,20 @@ class Pipeline {
     return task;
   }
 
+ private:
+  // Steps in which the same stages are active.
+  struct Run {
+    uint32_t first_ticket;
+    uint32_t first_step;
+    Divisor width;
+  };
+  static constexpr int kRuns = (2 * kStages) - 1;
+
   Widths widths_{};
   uint32_t chunks_ = 0;
   uint32_t lag_ = 0;
   uint32_t tasks_ = 0;
+  std::array<Run, kRuns> runs_{};
 };
 
 }  // namespace crossdock

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "algorithms/executor.h"
+#include "core/divisor.h"
 
 namespace crossdock {
 
@@ -9,14 +10,12 @@ namespace crossdock {
 struct Placement {
   int experts;
   int ranks;
+  int each = experts / ranks;
+  int larger = experts % ranks;
 
-  [[nodiscard]] constexpr int first(int rank) const {
-    return (rank * (experts / ranks)) + lesser(rank, experts % ranks);
-  }
-  [[nodiscard]] constexpr int count(int rank) const { return first(rank + 1) - first(rank); }
+  [[nodiscard]] constexpr int first(int rank) const { return (rank * each) + lesser(rank, larger); }
+  [[nodiscard]] constexpr int count(int rank) const { return each + (rank < larger ? 1 : 0); }
   [[nodiscard]] constexpr int rank_of(int expert) const {
-    const int each = experts / ranks;
-    const int larger = experts % ranks;
     return expert < larger * (each + 1) ? expert / (each + 1) : (expert - larger) / each;
   }
 };
@@ -48,13 +47,14 @@ struct Plan {
   Placement placement;
   int top_k;
   int tokens;
-  Choice* choices;  // [tokens][top_k]
+  Divisor per_token{static_cast<uint32_t>(top_k)};
+  Choice* choices = nullptr;  // [tokens][top_k]
 
   // Known once the ranks have exchanged their counts.
-  int most_tokens;
-  int rows;
-  Visit* visits;     // [most_tokens][ranks]
-  int32_t* entries;  // [rows]: row numbers, by owner, then token, then top-k slot
+  int most_tokens = 0;
+  int rows = 0;
+  Visit* visits = nullptr;     // [most_tokens][ranks]
+  int32_t* entries = nullptr;  // [rows]: row numbers, by owner, then token, then top-k slot
 
   // The indices that Route counts by: one per expert, then one per rank.
   [[nodiscard]] constexpr int keys() const { return placement.experts + placement.ranks; }
@@ -62,7 +62,7 @@ struct Plan {
 
 // The prefix sums that turn a Choice into a row and an entry. Only the first dispatch needs them.
 struct Prefixes {
-  int block_tokens;
+  Divisor block_tokens;
   int blocks;
   uint32_t* before_block;  // [blocks][keys]: this rank's slots in earlier blocks
   uint32_t* before_owner;  // [ranks][local experts + 1]: each expert's first row, then the first entry
@@ -71,26 +71,25 @@ struct Prefixes {
     const int unit = Batch::kLinks / plan.top_k;
     const int most_blocks = lesser(executors, 64);
     const int block_tokens = round_up(greater(ceil_div(plan.tokens, most_blocks), 1), unit);
-    return {block_tokens, ceil_div(plan.tokens, block_tokens), nullptr, nullptr};
+    return {Divisor(block_tokens), ceil_div(plan.tokens, block_tokens), nullptr, nullptr};
   }
 };
 
-// Fills the batch's links, counts and indices with the rows that some of `owner`'s tokens became.
-template <class Executor>
-CROSSDOCK_SHARED void recall_rows(Executor& ex, const Plan& plan, int owner, int first_token,
-                                  int tokens, std::byte* rows, uint64_t row_bytes) {
+// Makes the batch's links the rows that some of `owner`'s tokens became, and calls `found(token, count)`
+// on one lane for each token.
+template <class Executor, class Found>
+CROSSDOCK_SHARED void recall_rows(Executor& ex, const Plan& plan, int owner, int first_token, int tokens,
+                                  std::byte* rows, uint64_t row_bytes, Found found) {
   Batch& batch = ex.batch();
   for_lanes(ex, tokens * plan.top_k, [&](int link) {
-    const int token = link / plan.top_k;
-    const int ordinal = link % plan.top_k;
+    const int token = link / plan.per_token;
+    const int ordinal = link % plan.per_token;
     const Visit visit = plan.visits[(int64_t{first_token + token} * ex.ranks()) + owner];
+    const uint32_t row = ordinal < visit.count ? plan.entries[visit.first + ordinal] : 0;
+    batch.index[link] = static_cast<int32_t>(row);
+    batch.link[link] = rows + (row * row_bytes);
     if (ordinal == 0) {
-      batch.count[token] = visit.count;
-    }
-    if (ordinal < visit.count) {
-      const int32_t row = plan.entries[visit.first + ordinal];
-      batch.index[link] = row;
-      batch.link[link] = rows + (row * row_bytes);
+      found(token, visit.count);
     }
   });
 }

@@ -60,6 +60,10 @@ struct Reducer {
   }
 };
 
+constexpr bool is_row_dtype(DType dtype) {
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kFloat32;
+}
+
 // Calls `use` with the Reducer that sums a dtype of expert rows.
 template <class Use>
 CROSSDOCK_SHARED void with_row_summer(DType dtype, Use use) {

@@ -23,7 +23,7 @@ class Route {
 
   Route(const Geometry& geometry, const Arguments& arguments) : a_(arguments) {
     const uint32_t bytes = sizeof(Tally) + (a_.plan.placement.count(0) * sizeof(uint32_t));
-    inboxes_ = {{geometry.layout.payload(), round_up(bytes, Layout::kLine), 1}};
+    inboxes_ = {geometry.layout.payload(), round_up(bytes, Layout::kLine), 1};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const {
@@ -71,9 +71,10 @@ class Route {
     for_lanes(ex, plan.keys(), [&](int key) { counters[key] = 0; });
     ex.sync();
 
-    const int first = block * a_.prefixes.block_tokens;
-    const int tokens = lesser(a_.prefixes.block_tokens, plan.tokens - first);
-    const int at_once = Batch::kLinks / plan.top_k;
+    const auto block_tokens = static_cast<int>(a_.prefixes.block_tokens.value());
+    const int first = block * block_tokens;
+    const int tokens = lesser(block_tokens, plan.tokens - first);
+    const int at_once = Batch::kLinks / plan.per_token;
     for (int done = 0; done < tokens; done += at_once) {
       const int position = (first + done) * plan.top_k;
       const int slots = lesser(at_once, tokens - done) * plan.top_k;
@@ -117,7 +118,7 @@ class Route {
                                         Choice* choices) const {
     const int top_k = a_.plan.top_k;
     for_lanes(ex, slots, [&](int slot) {
-      const int first = slot - (slot % top_k);
+      const int first = slot - (slot % a_.plan.per_token);
       int ordinal = 0;
       int siblings = 0;
       for (int other = first; other < first + top_k; ++other) {
@@ -130,7 +131,7 @@ class Route {
     });
     ex.sync();
     for_lanes(ex, slots, [&](int slot) {
-      const int first = slot - (slot % top_k);
+      const int first = slot - (slot % a_.plan.per_token);
       Choice choice = drafts[slot];
       choice.turn = Choice::kNoTurn;
       for (int other = first; other < first + top_k; ++other) {
@@ -176,7 +177,8 @@ class Route {
     }
     const Placement& placement = a_.plan.placement;
     const int experts = placement.count(peer);
-    auto* tally = reinterpret_cast<Tally*>(inboxes_.slot(ex, peer, ex.rank(), 0));
+    const Turn turn = inboxes_.write(0, {peer, 1});
+    auto* tally = reinterpret_cast<Tally*>(inboxes_.slot(ex, peer, ex.rank(), turn));
     for_lanes(ex, experts + 1, [&](int i) {
       uint32_t& total = i < experts ? tally->counts()[i] : tally->entries;
       total = scan_blocks(i < experts ? placement.first(peer) + i : placement.experts + peer);
@@ -187,17 +189,14 @@ class Route {
       tally->bad_position = bad_position;
       tally->bad_id = bad_position >= 0 ? id_at(bad_position) : 0;
     }
-    inboxes_.publish(ex, 0, {peer, 1});
+    turn.end(ex);
     return true;
-  }
-
-  [[nodiscard]] CROSSDOCK_SHARED Tally& tally_from(const ExecutorBase& ex, int owner) const {
-    return *reinterpret_cast<Tally*>(inboxes_.slot(ex, ex.rank(), owner, 0));
   }
 
   template <class Executor>
   CROSSDOCK_SHARED bool place(Executor& ex) const {
-    if (!inboxes_.await_chunk(ex, 0, ex.everyone())) {
+    const Turn turn = inboxes_.read(0, ex.everyone(), /*reused=*/false);
+    if (!turn.begin(ex)) {
       return false;
     }
     // Scratch holds every tally, owner after owner, and then each lane's total.
@@ -209,7 +208,7 @@ class Route {
     static_assert((kMaxRanks * sizeof(Tally)) + ((kMaxExperts + (3 * kMaxRanks)) * sizeof(uint32_t)) <=
                   kScratchBytes);
     for_lanes(ex, ex.ranks() * pitch, [&](int i) {
-      Tally& tally = tally_from(ex, i / pitch);
+      Tally& tally = *reinterpret_cast<Tally*>(inboxes_.slot(ex, ex.rank(), i / pitch, turn));
       if (i % pitch < experts) {
         table[i] = tally.counts()[i % pitch];
       } else {

@@ -23,33 +23,36 @@ struct RowChunk {
 class RowChunks {
  public:
   RowChunks() = default;
-  constexpr RowChunks(const Geometry& geometry, const Plan& plan, uint64_t row_bytes,
+  constexpr RowChunks(const Geometry& geometry, Allowance allowance, const Plan& plan, uint64_t row_bytes,
                       uint32_t note_bytes, uint32_t lanes)
       : row_bytes_(row_bytes), most_tokens_(plan.most_tokens) {
     const uint32_t notes = note_bytes * plan.top_k;
-    const uint32_t room = geometry.fit_slot((2 * geometry.slot_bytes) + notes + Layout::kLine, lanes);
-    const uint32_t widest = round_down(room - lesser(notes, room / 2), Layout::kLine);
-    pieces_ = static_cast<uint32_t>(greater(ceil_div(row_bytes, widest), 1));
-    pitch_ = static_cast<uint32_t>(pieces_ == 1 ? row_bytes
-                                                : round_up(ceil_div(row_bytes, pieces_), Layout::kLine));
+    const uint32_t room = geometry.fit_slot(greater(geometry.widest_row, allowance.slot) + notes + Layout::kLine, lanes);
+    const uint32_t widest = lesser(round_down(room - lesser(notes, room / 2), Layout::kLine), geometry.widest_row);
+    pieces_ = Divisor(static_cast<uint32_t>(greater(ceil_div(row_bytes, widest), 1)));
+    pitch_ = static_cast<uint32_t>(pieces() == 1 ? row_bytes
+                                                : round_up(ceil_div(row_bytes, pieces()), Layout::kLine));
 
     // Small batches get small chunks, so that every executor has one.
     const int64_t share = int64_t{plan.most_tokens} * geometry.ranks() / geometry.executors;
-    const uint32_t fitting = lesser(geometry.slot_bytes / greater(pitch_, 1), room / (pitch_ + notes));
+    const uint32_t fitting = lesser(allowance.slot / greater(round_up(pitch_, kVectorBytes), 1), (room - kVectorBytes) / (pitch_ + notes));
     const int batch_limit = lesser(Batch::kRows, Batch::kLinks / plan.top_k);
     const int64_t tokens = lesser(lesser(share, fitting), batch_limit);
-    tokens_ = pieces_ > 1 ? 1 : static_cast<int>(greater(tokens, 1));
+    tokens_ = pieces() > 1 ? 1 : static_cast<int>(greater(tokens, 1));
 
-    notes_offset_ = round_up(tokens_ * pitch_, 16);
+    notes_offset_ = round_up(tokens_ * pitch_, kVectorBytes);
     slot_bytes_ = round_up(notes_offset_ + (tokens_ * notes), Layout::kLine);
   }
 
   [[nodiscard]] constexpr uint64_t count() const {
-    return ceil_div<uint64_t>(most_tokens_, tokens_) * pieces_;
+    return ceil_div<uint64_t>(most_tokens_, tokens_) * pieces();
   }
-  [[nodiscard]] constexpr uint32_t pieces() const { return pieces_; }
-  [[nodiscard]] constexpr uint64_t row_bytes() const { return row_bytes_; }
+  [[nodiscard]] constexpr uint32_t pieces() const { return pieces_.value(); }
   [[nodiscard]] constexpr uint32_t slot_bytes() const { return slot_bytes_; }
+
+  [[nodiscard]] bool aligned_with(const void* rows, const void* tokens) const {
+    return row_bytes_ % kVectorBytes == 0 && is_aligned(rows, kVectorBytes) && is_aligned(tokens, kVectorBytes);
+  }
 
   [[nodiscard]] CROSSDOCK_SHARED std::byte* row_in(std::byte* slot, int token) const {
     return slot + (token * pitch_);
@@ -71,7 +74,7 @@ class RowChunks {
   uint64_t row_bytes_ = 0;
   int most_tokens_ = 0;
   int tokens_ = 0;
-  uint32_t pieces_ = 0;
+  Divisor pieces_;
   uint32_t pitch_ = 0;
   uint32_t notes_offset_ = 0;
   uint32_t slot_bytes_ = 0;

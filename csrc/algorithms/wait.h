@@ -73,6 +73,7 @@ CROSSDOCK_SHARED bool await(Executor& ex, int peer, Ready ready) {
 template <class Executor, class Ready>
 CROSSDOCK_SHARED bool await_all(Executor& ex, Peers peers, Ready ready) {
   bool ok = true;
+  CROSSDOCK_NO_UNROLL
   for (int i = ex.width() - 1 - ex.lane(); ok && i < peers.count; i += ex.width()) {
     const int peer = peers.at(i, ex.ranks());
     ok = await(ex, peer, [&] { return ready(peer); });

@@ -43,8 +43,7 @@ Routing::Routing(c10::intrusive_ptr<Backend> backend, at::Device device, const P
 void Routing::check_rows(const char* argument, const at::Tensor& tensor, int64_t rows) const {
   TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && tensor.dim() == 2 && tensor.size(0) == rows, argument,
                     " must be a dense matrix of ", rows, " rows, not ", tensor.sizes());
-  const at::ScalarType type = tensor.scalar_type();
-  TORCH_CHECK_TYPE(type == at::kBFloat16 || type == at::kHalf || type == at::kFloat, argument,
+  TORCH_CHECK_TYPE(is_row_dtype(dtype_of(tensor)), argument,
                    " must be bfloat16, float16 or float32, not ", name(dtype_of(tensor)));
   TORCH_CHECK_VALUE(tensor.device() == device_, argument, " must be on ", device_, ", like x, not ", tensor.device());
 }
@@ -98,10 +97,9 @@ Routing::Dispatched Routing::dispatch(const c10::intrusive_ptr<Backend>& backend
                                       const MaybeTensor& topk_weights, Needs needs) {
   TORCH_CHECK_VALUE(experts >= 1 && experts <= kMaxExperts, "num_experts must be from 1 to ", kMaxExperts);
   check_ids(topk_ids, x);
-  Plan start{};
-  start.placement = {experts, backend->getSize()};
-  start.top_k = static_cast<int>(topk_ids.size(1));
-  start.tokens = static_cast<int>(x.size(0));
+  const Plan start{.placement = {experts, backend->getSize()},
+                   .top_k = static_cast<int>(topk_ids.size(1)),
+                   .tokens = static_cast<int>(x.size(0))};
   Dispatched result;
   result.routing = std::make_shared<Routing>(backend, x.device(), start);
   Routing& self = *result.routing;

@@ -20,10 +20,10 @@ Geometry geometry_for(uint64_t window_bytes, int ranks, const Settings& settings
   constexpr uint32_t kDirectBytes = 128;
   constexpr uint32_t kSlotBytes = 64 * kKiB;
   return {.layout = Layout(window_bytes, ranks, kDirectBytes),
-          .slot_bytes = kSlotBytes,
+          .widest_row = kSlotBytes,
           .smallest_piece = Layout::kLine,
-          .ring_bytes = 1 * kMiB,
-          .inbox_bytes = 2 * kMiB,
+          .ring = {.slot = kSlotBytes, .held = 1 * kMiB, .lead = 256 * kKiB},
+          .inboxes = {.slot = kSlotBytes, .held = 2 * kMiB, .lead = 1 * kMiB},
           .max_depth = settings.max_depth != 0 ? settings.max_depth : UINT32_MAX,
           .executors = 1,
           .direct_executors = 1};

@@ -43,11 +43,11 @@ class Executor : public ExecutorBase {
     }
   }
 
-  void copy(std::byte* to, const std::byte* from, uint32_t bytes, Target target) const {
+  void copy(std::byte* to, const std::byte* from, uint32_t bytes, Flow flow) const {
     if (bytes == 0) {
       return;
     }
-    if (habits_.streaming && target == Target::kResult) {
+    if (habits_.streaming && flow.to == Place::kTensor) {
       stream(to, from, bytes);
     } else {
       std::memcpy(to, from, bytes);
@@ -57,20 +57,19 @@ class Executor : public ExecutorBase {
   void fan_out(Shape shape) {
     for (int row = 0; row < shape.rows; ++row) {
       for (std::byte* link : links(shape, row)) {
-        copy(link, batch().row[row], shape.bytes, Target::kResult);
+        copy(link, batch().row[row], shape.bytes, {Place::kRing, Place::kTensor});
       }
     }
   }
 
-  void reduce(Shape shape, Reduction reduction, Target /*target*/, std::byte* mirror) {
+  void reduce(Shape shape, Reduction reduction, Flow /*flow*/, std::byte* mirror) {
     reduce_rows(shape, reduction, nullptr);
-    if (mirror != nullptr) {
-      // Its lines are in the cache, having just been read.
-      copy(mirror, batch().row[0], shape.bytes, Target::kWindow);
+    if (mirror != nullptr && shape.bytes > 0) {
+      std::memcpy(mirror, batch().row[0], shape.bytes);
     }
   }
 
-  void weighted_sum(Shape shape, DType dtype, const float* weights, Target /*target*/) {
+  void weighted_sum(Shape shape, DType dtype, const float* weights, Flow /*flow*/) {
     reduce_rows(shape, {dtype, ReduceOp::kSum}, weights);
   }
 

@@ -14,11 +14,11 @@ struct BlockMemory {
 // A whole block as one executor, for the direct algorithm, which needs no movers and no fences.
 class Block : public KernelExecutor {
  public:
-  static constexpr int kMostThreads = 1024;
+  static constexpr int kMostThreads = 512;
 
   // `first_ticket` is thread 0's.
   __device__ Block(const Context& context, uint64_t sequence, BlockMemory& memory, uint32_t first_ticket)
-      : KernelExecutor(context, sequence), memory_(memory), next_ticket_(first_ticket) {}
+      : KernelExecutor(context, sequence), memory_(memory), first_ticket_(first_ticket) {}
 
   __device__ static int lane() { return static_cast<int>(threadIdx.x); }
   __device__ static int width() { return static_cast<int>(blockDim.x); }
@@ -34,7 +34,7 @@ class Block : public KernelExecutor {
   __device__ uint32_t claim() {
     uint32_t& ticket = memory_.tickets[claims_ % 2];
     if (lane() == 0) {
-      ticket = claims_ == 0 ? next_ticket_ : take_ticket(context, claims_);
+      ticket = claims_ == 0 ? first_ticket_ : take_ticket(context, claims_);
     }
     ++claims_;
     sync();
@@ -45,14 +45,14 @@ class Block : public KernelExecutor {
                                  Reduction reduction) {
     for (uint32_t at = lane() * kVector; at < bytes; at += width() * kVector) {
       const uint4 result = reduce_vector({scratch() + at, count, pitch, nullptr, false}, reduction);
-      store_vector(to + at, result, bytes - at, ptx::evict_normal());
+      store_vector(to + at, result, bytes - at, bytes - at >= kVector && is_aligned(to, kVector), ptx::evict_normal());
     }
     sync();
   }
 
  private:
   BlockMemory& memory_;
-  uint32_t next_ticket_;
+  uint32_t first_ticket_;
   uint32_t claims_ = 0;
 };
 

@@ -47,9 +47,7 @@ Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cud
     seat = take_seat(device, settings);
   });
   const std::vector<Seat> seats = mesh.gather(seat);
-  grid_ = {sm_budget(seats, meeting.roster.rank), seat.teams_per_sm, settings.bulk_copies ? 0 : 8};
-  if (const char* mode = std::getenv("X_MODE")) grid_.mode |= std::atoi(mode);
-  if (const char* teams = std::getenv("X_TEAMS")) grid_.teams_per_sm = std::atoi(teams);
+  grid_ = {sm_budget(seats, meeting.roster.rank), seat.teams_per_sm, settings.bulk_copies};
 
   uint64_t bytes = agree_on_window_bytes(mesh, settings.window_bytes, kDefaultGpuWindowBytes);
   geometry_ = geometry_for(seats, bytes, /*in_host_memory=*/false, settings);

@@ -35,9 +35,7 @@ template <class Algorithm>
 __device__ __forceinline__ void conclude(const Context& context, const Algorithm& job,
                                          const Entry& entry, uint64_t peer_bytes_sent) {
   if (__any_sync(kWholeWarp, peer_bytes_sent != 0)) {
-    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-      peer_bytes_sent += __shfl_xor_sync(kWholeWarp, peer_bytes_sent, distance);
-    }
+    peer_bytes_sent = warp_sum(peer_bytes_sent);
     if (threadIdx.x % kWarp == 0) {
       add_relaxed(context.progress->peer_bytes_sent, peer_bytes_sent);
     }
@@ -72,7 +70,7 @@ __global__ void __launch_bounds__(Block::kMostThreads, 1)
 // The block's last warp is the signaller, and the others form teams.
 template <class Algorithm>
 __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 1)
-    team_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job, int mode) {
+    team_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job, bool bulk_copies) {
   extern __shared__ TeamMemory memories[];
   __shared__ Signaller signaller;
   __shared__ Entry entry;
@@ -94,7 +92,7 @@ __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 
     if (signals) {
       signaller.serve(ExecutorBase(context, entry.sequence, 0), teams);
     } else {
-      Team team(context, entry.sequence, memories[Stage::team()], signaller, ticket, mode);
+      Team team(context, entry.sequence, memories[Stage::team()], signaller, ticket, bulk_copies);
       run_tasks(team, job);
       team.finish();
       peer_bytes_sent = team.peer_bytes_sent;
@@ -118,7 +116,7 @@ __global__ void probe_kernel(std::byte* first, uint64_t stride, uint64_t value) 
 void launch_one(const Context& context, const Direct& job, const Grid& grid, cudaStream_t stream) {
   const uint32_t blocks = lesser(greater(job.tasks(), 1), grid.sms);
   const uint32_t packets = job.packets_per_task(context.layout.ranks());
-  const uint32_t threads = lesser(round_up(greater(packets, 1), kWarp), Block::kMostThreads);
+  const uint32_t threads = lesser(round_up(greater(packets / 2, 1), kWarp), Block::kMostThreads);
   direct_kernel<<<blocks, threads, 0, stream>>>(context, job);
 }
 
@@ -129,7 +127,7 @@ void launch_one(const Context& context, const Algorithm& job, const Grid& grid, 
   const uint32_t blocks = lesser(wanted, grid.sms);
   const uint32_t teams = lesser(ceil_div(wanted, blocks), grid.teams_per_sm);
   team_kernel<<<blocks, (teams * kTeamThreads) + kWarp, teams * sizeof(TeamMemory), stream>>>(
-      context, job, grid.mode);
+      context, job, grid.bulk_copies);
 }
 
 template <class Kernel>

@@ -10,7 +10,7 @@ namespace crossdock::gpu {
 struct Grid {
   int sms;
   int teams_per_sm;
-  int mode;
+  bool bulk_copies;
 };
 
 // Loads every kernel now, because loading one later would wait for all that are running.

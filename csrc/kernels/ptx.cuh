@@ -41,7 +41,7 @@ __device__ __forceinline__ bool barrier_all(int id, bool vote) {
   return result != 0;
 }
 
-// Cache policies. Users' tensors pass through once, and must not push the windows out of L2.
+// Policies for L2.
 __device__ __forceinline__ uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -63,6 +63,11 @@ __device__ __forceinline__ uint64_t evict_last() {
 __device__ __forceinline__ void store(std::byte* to, uint4 value, uint64_t policy) {
   asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy));
+}
+
+// Drops a line from L2 without writing it back. It counts as a write of undefined data.
+__device__ __forceinline__ void discard_line(const std::byte* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 // Sixteen bytes to shared memory, without passing through registers.

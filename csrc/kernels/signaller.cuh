@@ -4,11 +4,9 @@
 
 #include "algorithms/executor.h"
 #include "core/atomics.h"
+#include "kernels/warp.cuh"
 
 namespace crossdock::gpu {
-
-inline constexpr int kWarp = 32;
-inline constexpr uint32_t kWholeWarp = UINT32_MAX;
 
 template <class T>
 using BlockRef = cuda::atomic_ref<T, cuda::thread_scope_block>;
@@ -60,6 +58,7 @@ class Signaller {
       cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system);
       if (count != 0) {
         const Peers peers{box.first, static_cast<int>(count)};
+#pragma unroll 1
         for (int i = 0; i < peers.count; ++i) {
           store_word(*ex.window<uint64_t>(peers.at(i, ex.ranks()), box.offset), box.value);
         }

@@ -6,13 +6,10 @@
 #include "kernels/signaller.cuh"
 #include "kernels/vectors.cuh"
 
-#ifndef CROSSDOCK_TEAM_THREADS
-#define CROSSDOCK_TEAM_THREADS 96
-#endif
-
 namespace crossdock::gpu {
 
-inline constexpr int kTeamThreads = CROSSDOCK_TEAM_THREADS;
+// Every warp of a team repeats the task's bookkeeping, so more than two are slower.
+inline constexpr int kTeamThreads = 2 * kWarp;
 
 struct alignas(128) TeamMemory {
   std::array<std::byte, kScratchBytes> stage;
@@ -53,30 +50,19 @@ class Stage {
     }
   }
 
-  // Starts to load `bytes` from each `source(i)` that is not null, to i * pitch. `loads` says how
-  // many are not; `aligned`, that all of them and `bytes` are multiples of a vector.
-  template <class Source>
-  __device__ __forceinline__ void begin_load(int sources, int loads, uint32_t pitch, uint32_t bytes,
-                                             bool aligned, uint64_t policy, Source source) {
+  // Calls `each(load)`, which calls `load(offset, from)` `count` times, to start loading `bytes` each time.
+  // `aligned`: all of the addresses and `bytes` are multiples of a vector.
+  template <class Each>
+  __device__ __forceinline__ void begin_load(int count, uint32_t bytes, bool aligned, uint64_t policy, Each each) {
     in_bulk_ = bulk() && aligned;
-    if (in_bulk_) {
-      if (lane() < sources) {
-        ptx::fence_before_bulk();
-      }
-      if (lane() == 0) {
-        ptx::expect_bytes(memory_.arrivals, loads * bytes);
-      }
-      for (int i = lane(); i < sources; i += kTeamThreads) {
-        if (const std::byte* from = source(i)) {
-          ptx::bulk_load(data() + (i * pitch), from, bytes, memory_.arrivals, policy);
-        }
-      }
-      return;
-    }
-    for (int i = 0; i < sources; ++i) {
-      if (const std::byte* from = source(i)) {
-        load_by_vectors(data() + (i * pitch), from, bytes, policy);
-      }
+    if (!in_bulk_) {
+      each([&](uint32_t offset, const std::byte* from) { load_by_vectors(data() + offset, from, bytes, policy); });
+    } else if (lane() == 0) {
+      ptx::fence_before_bulk();
+      ptx::expect_bytes(memory_.arrivals, count * bytes);
+      each([&](uint32_t offset, const std::byte* from) {
+        ptx::bulk_load(data() + offset, from, bytes, memory_.arrivals, policy);
+      });
     }
   }
 
@@ -117,7 +103,7 @@ class Stage {
  private:
   [[nodiscard]] __device__ bool bulk() const { return ptx::kHasBulkCopies && bulk_; }
 
-  __device__ __forceinline__ static void load_by_vectors(std::byte* to, const std::byte* from,
+  __device__ __noinline__ static void load_by_vectors(std::byte* to, const std::byte* from,
                                                          uint32_t bytes, uint64_t policy) {
 #pragma unroll 1
     for (uint32_t at = lane() * kVector; at < bytes; at += kTeamThreads * kVector) {

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "kernels/executor_base.cuh"
-#include "kernels/movers.cuh"
+#include "kernels/reducers.cuh"
+#include "kernels/spreaders.cuh"
 
 namespace crossdock::gpu {
 
@@ -13,12 +14,11 @@ class Team : public KernelExecutor {
 
   // `first_ticket` is lane 0's.
   __device__ Team(const Context& context, uint64_t sequence, TeamMemory& memory, Signaller& signaller,
-                  uint32_t first_ticket, int mode)
+                  uint32_t first_ticket, bool bulk_copies)
       : KernelExecutor(context, sequence),
-        stage_(memory, (mode & 8) == 0),
+        stage_(memory, bulk_copies),
         signaller_(signaller),
-        mode_(mode),
-        next_ticket_(first_ticket) {}
+        first_ticket_(first_ticket) {}
 
   __device__ static int lane() { return Stage::lane(); }
   __device__ static constexpr int width() { return kTeamThreads; }
@@ -30,12 +30,7 @@ class Team : public KernelExecutor {
   __device__ __forceinline__ uint32_t claim() {
     uint32_t& ticket = stage_.memory().tickets[claims_ % 2];
     if (lane() == 0) {
-      if ((mode_ & 4) != 0) {
-        ticket = next_ticket_;
-        next_ticket_ = add_relaxed(context.progress->next_ticket, 1);
-      } else {
-        ticket = claims_ == 0 ? next_ticket_ : add_relaxed(context.progress->next_ticket, 1);
-      }
+      ticket = claims_ == 0 ? first_ticket_ : add_relaxed(context.progress->next_ticket, 1);
     }
     ++claims_;
     sync();
@@ -61,33 +56,36 @@ class Team : public KernelExecutor {
 
   __device__ __forceinline__ void signal(Peers peers, uint32_t offset, uint64_t value) {
     sync();
-    // Lane 0 may have a ticket in flight, which a fence would wait for.
+    // Lane 0 goes on to claim the next ticket meanwhile.
     if (lane() == width() - 1) {
       signaller_.post(Stage::team(), signals_++, peers, offset, value);
     }
   }
 
-  __device__ __forceinline__ void copy(std::byte* to, const std::byte* from, uint32_t bytes, Target target) {
-    gpu::copy(stage_, to, from, bytes, target, {target, mode_});
+  __device__ __forceinline__ void copy(std::byte* to, const std::byte* from, uint32_t bytes, Flow flow) {
+    gpu::copy(stage_, to, from, bytes, flow);
   }
 
-  __device__ __forceinline__ void fan_out(Shape shape) { gpu::fan_out(stage_, shape, {Target::kResult, mode_ & ~2}); }
+  __device__ __forceinline__ void fan_out(Shape shape) { gpu::fan_out(stage_, shape); }
 
-  __device__ __forceinline__ void reduce(Shape shape, Reduction reduction, Target target, std::byte* mirror) {
-    Policies policies(target, mode_);
-    policies.read = Policies(Target::kResult, mode_).read;
-    reduce_rows(stage_, shape, nullptr, mirror, policies, AnyReducer{reduction});
+  __device__ __forceinline__ void reduce(Shape shape, Reduction reduction, Flow flow, std::byte* mirror) {
+    if (reduction.op == ReduceOp::kSum && is_row_dtype(reduction.dtype)) {
+      weighted_sum(shape, reduction.dtype, nullptr, flow, mirror);
+    } else {
+      reduce_rows(stage_, shape, nullptr, mirror, flow, AnyReducer{reduction});
+    }
   }
 
-  __device__ __forceinline__ void weighted_sum(Shape shape, DType dtype, const float* weights, Target target) {
+  __device__ __forceinline__ void weighted_sum(Shape shape, DType dtype, const float* weights, Flow flow,
+                                               std::byte* mirror = nullptr) {
     with_row_summer(dtype, [&](auto reducer) {
-      reduce_rows(stage_, shape, weights, nullptr, {target, mode_}, RowSummer<decltype(reducer)>{});
+      reduce_rows(stage_, shape, weights, mirror, flow, RowSummer<decltype(reducer)>{});
     });
   }
 
   __device__ __forceinline__ void scale_and_dot(Shape shape, const Scaling& scaling) {
     with_row_summer(scaling.dtype, [&](auto reducer) {
-      gpu::scale_and_dot<decltype(reducer)>(stage_, shape, scaling, {Target::kResult, mode_ & ~2});
+      gpu::scale_and_dot<decltype(reducer)>(stage_, shape, scaling);
     });
   }
 
@@ -101,8 +99,7 @@ class Team : public KernelExecutor {
  private:
   Stage stage_;
   Signaller& signaller_;
-  int mode_;
-  uint32_t next_ticket_;
+  uint32_t first_ticket_;
   uint32_t claims_ = 0;
   uint32_t signals_ = 0;
 };

@@ -1,20 +1,14 @@
 #include "kernels/topology.h"
 
 #include <algorithm>
-#include <cstdlib>
 
-#include "core/limits.h"
+#include "algorithms/executor.h"
 
 namespace crossdock::gpu {
 namespace {
 
 int sharers(std::span<const Seat> seats, const Seat& seat) {
   return static_cast<int>(std::ranges::count(seats, seat.uuid, &Seat::uuid));
-}
-
-uint32_t knob(const char* name, uint32_t value) {
-  const char* given = std::getenv(name);
-  return given != nullptr ? std::atoi(given) : value;
 }
 
 }  // namespace
@@ -33,7 +27,7 @@ Geometry geometry_for(std::span<const Seat> seats, uint64_t window_bytes, bool i
   const auto ranks = static_cast<uint32_t>(seats.size());
   uint32_t sms = UINT32_MAX;
   uint32_t executors = UINT32_MAX;
-  uint32_t cache_share = UINT32_MAX;
+  uint64_t cache_share = UINT32_MAX;
   bool take_turns = false;
   for (uint32_t rank = 0; rank < ranks; ++rank) {
     const Seat& seat = seats[rank];
@@ -44,21 +38,24 @@ Geometry geometry_for(std::span<const Seat> seats, uint64_t window_bytes, bool i
     take_turns = take_turns || (sharers(seats, seat) > 1 && !seat.concurrent);
   }
 
-  // Data in flight should stay in L2. Ranks that take turns on a GPU pay milliseconds for each
-  // credit, and host memory is not cached, so those use the whole window.
-  const bool uncached = take_turns || in_host_memory;
-  // The direct algorithm sends each peer the whole message, which is free only while latency rules.
+  // A ring is read by many, so all of it should stay in L2. An inbox's lines are dropped once read,
+  // so only its lead must, and more slots cost nothing and hide the credits' round trip.
+  Allowance ring{.slot = kScratchBytes, .held = cache_share / 5, .lead = cache_share / 9};
+  Allowance inboxes{.slot = kScratchBytes / 2, .held = cache_share * 2, .lead = cache_share / 3};
+  // Ranks that take turns on a GPU pay milliseconds for each credit, and host memory is not cached.
+  if (take_turns || in_host_memory) {
+    ring.held = ring.lead = inboxes.held = inboxes.lead = window_bytes;
+  }
   const uint32_t direct_total = (in_host_memory ? 32 : 512) * kKiB;
   const uint32_t direct_bytes = lesser<uint32_t>(64 * kKiB, direct_total / greater(ranks - 1, 1));
-  return {.layout = Layout(window_bytes, ranks, knob("X_DIRECT", direct_bytes)),
-          .slot_bytes = knob("X_SLOT", 14 * kKiB),
-          .smallest_piece = knob("X_PIECE", 2 * kKiB),
-          .ring_bytes = uncached ? UINT32_MAX / kMaxRanks : knob("X_RING", cache_share / 7),
-          .inbox_bytes = uncached ? UINT32_MAX : knob("X_INBOX", cache_share / 2),
+  return {.layout = Layout(window_bytes, ranks, direct_bytes),
+          .widest_row = kScratchBytes,
+          .smallest_piece = 2 * kKiB,
+          .ring = ring,
+          .inboxes = inboxes,
           .max_depth = settings.max_depth != 0 ? settings.max_depth : UINT32_MAX,
           .executors = executors,
-          .direct_executors = sms,
-          .lag_percent = knob("X_LAG", 50)};
+          .direct_executors = sms};
 }
 
 }  // namespace crossdock::gpu

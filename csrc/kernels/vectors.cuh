@@ -1,14 +1,14 @@
 // Sixteen bytes at a time: access at any alignment, and arithmetic.
 #pragma once
 
-#include "algorithms/reduction.h"
+#include "algorithms/executor.h"
 #include "kernels/ptx.cuh"
 
 namespace crossdock::gpu {
 
-inline constexpr uint32_t kVector = sizeof(uint4);
+inline constexpr uint32_t kVector = kVectorBytes;
 
-// Reads whole aligned words, so up to three bytes on either side, and shifts them into place.
+// Up to sixteen bytes, and zeros after them. Reads whole aligned words, so up to three bytes on either side, and shifts them into place.
 inline __device__ __noinline__ uint4 load_misaligned(const std::byte* from, uint32_t bytes) {
   const uint32_t skew = reinterpret_cast<uintptr_t>(from) % 4;
   const auto* first = reinterpret_cast<const uint32_t*>(from - skew);
@@ -25,12 +25,6 @@ inline __device__ __noinline__ uint4 load_misaligned(const std::byte* from, uint
   return {word(0), word(1), word(2), word(3)};
 }
 
-// Up to sixteen bytes, and zeros after them.
-__device__ __forceinline__ uint4 load_vector(const std::byte* from, uint32_t bytes) {
-  return bytes >= kVector && is_aligned(from, kVector) ? __ldcs(reinterpret_cast<const uint4*>(from))
-                                                       : load_misaligned(from, lesser(bytes, kVector));
-}
-
 template <class Unit>
 __device__ __forceinline__ void store_units(std::byte* to, uint4 value, uint32_t bytes) {
   const auto units = std::bit_cast<std::array<Unit, kVector / sizeof(Unit)>>(value);
@@ -44,7 +38,9 @@ __device__ __forceinline__ void store_units(std::byte* to, uint4 value, uint32_t
 
 inline __device__ __noinline__ void store_misaligned(std::byte* to, uint4 value, uint32_t bytes) {
   const uintptr_t bits = reinterpret_cast<uintptr_t>(to) | bytes;
-  if (bits % 8 == 0) {
+  if (bits % kVector == 0) {
+    *reinterpret_cast<uint4*>(to) = value;
+  } else if (bits % 8 == 0) {
     store_units<uint64_t>(to, value, bytes);
   } else if (bits % 4 == 0) {
     store_units<uint32_t>(to, value, bytes);
@@ -55,9 +51,10 @@ inline __device__ __noinline__ void store_misaligned(std::byte* to, uint4 value,
   }
 }
 
-__device__ __forceinline__ void store_vector(std::byte* to, uint4 value, uint32_t bytes,
+// `aligned`: the caller knows that this is a whole, aligned vector.
+__device__ __forceinline__ void store_vector(std::byte* to, uint4 value, uint32_t bytes, bool aligned,
                                              uint64_t policy) {
-  if (bytes >= kVector && is_aligned(to, kVector)) {
+  if (aligned) {
     ptx::store(to, value, policy);
   } else {
     store_misaligned(to, value, lesser(bytes, kVector));

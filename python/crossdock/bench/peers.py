@@ -1,7 +1,6 @@
 """The other libraries that are installed and can run here."""
 
 import importlib.util
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import crossdock
 from crossdock.bench.experts import AllToAll, Contender, Shape
 from crossdock.bench.report import Report
 from crossdock.bench.timing import holds_everywhere
@@ -43,27 +43,39 @@ def backend_groups(report: Report, device: torch.device, wanted: list[str]) -> d
 
 
 class DeepEP:
-    """DeepEP V2, with rows ordered by expert."""
+    """DeepEP V2, with rows ordered by expert and of the exact size, like ours."""
 
     applies_weights = False
 
-    def __init__(self, shape: Shape, group: dist.ProcessGroup) -> None:
+    def __init__(self, shape: Shape) -> None:
         import deep_ep
 
-        self.shape = shape
-        self.sms = int(os.environ.get("CROSSDOCK_NUM_SMS") or 0)
+        self.experts = shape.experts
+        self.budget = {"num_sms": crossdock.Options()._settings().num_sms, "num_qps": 1}
+        # Given a Gloo group, it makes its own NCCL communicator.
         self.buffer = deep_ep.ElasticBuffer(
-            group, num_max_tokens_per_rank=shape.tokens, hidden=shape.hidden, num_topk=shape.top_k
+            dist.new_group(backend="gloo"),
+            num_max_tokens_per_rank=shape.tokens,
+            hidden=shape.hidden,
+            num_topk=shape.top_k,
+            allow_hybrid_mode=False,
         )
 
     def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
         rows, _, _, handle, _ = self.buffer.dispatch(
-            x, topk_idx=ids, topk_weights=weights, num_experts=self.shape.experts, num_sms=self.sms, do_expand=True
+            x,
+            topk_idx=ids,
+            topk_weights=weights,
+            num_experts=self.experts,
+            do_expand=True,
+            do_cpu_sync=True,
+            do_handle_copy=False,
+            **self.budget,
         )
         return rows, handle.psum_num_recv_tokens_per_expert, handle
 
     def combine(self, y: Tensor, handle: Any) -> Tensor:
-        out: Tensor = self.buffer.combine(y, handle, num_sms=self.sms)[0]
+        out: Tensor = self.buffer.combine(y, handle, **self.budget)[0]
         return out
 
 
@@ -72,7 +84,7 @@ def expert_contenders(
 ) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
     if "deepep" in wanted and "NCCL" in groups and importlib.util.find_spec("deep_ep"):
-        contenders |= _attempt(report, "DeepEP", lambda: DeepEP(shape, groups["NCCL"]))
+        contenders |= _attempt(report, "DeepEP", lambda: DeepEP(shape))
     if "all-to-all" in wanted:
         # On another library's group where there is one.
         name, group = list(groups.items())[-1]

@@ -1,0 +1,62 @@
+PYTHON ?= python3
+TORCH ?= torch>=2.11
+VENV ?= .venv
+RANKS ?= 2
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
+NATIVE := $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test test-python test-cpp bench lint format
+
+demo: $(VENV)/built
+	$(VENV)/bin/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train_moe.py
+
+test: test-cpp test-python
+
+test-python: $(VENV)/built
+	$(VENV)/bin/pytest -q
+
+test-cpp: test-cpp-address,undefined test-cpp-thread
+
+test-cpp-%: $(VENV)/ready build/catch2
+	$(VENV)/bin/cmake -G Ninja -S . -B build/tests-$(subst $(comma),-,$*) -DCROSSDOCK_TESTS=ON -DCROSSDOCK_SANITIZER=$* \
+	  -DCMAKE_CXX_FLAGS=-O1 -DCMAKE_PREFIX_PATH=$(abspath build/catch2/usr)
+	$(VENV)/bin/cmake --build build/tests-$(subst $(comma),-,$*)
+	build/tests-$(subst $(comma),-,$*)/tests/cpp/crossdock_tests
+comma := ,
+
+bench: $(VENV)/built
+	$(VENV)/bin/python -m crossdock bench
+
+lint: $(VENV)/linters $(VENV)/built build/catch2
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+	$(VENV)/bin/python .ci/tidy.py
+
+format: $(VENV)/linters
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/clang-format -i $(NATIVE)
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet 'pip>=25.1'
+	$(VENV)/bin/pip install --quiet --group test '$(TORCH)'
+	touch $@
+
+$(VENV)/linters: $(VENV)/ready
+	$(VENV)/bin/pip install --quiet --group lint
+	touch $@
+
+$(VENV)/built: $(VENV)/ready $(SOURCES)
+	@echo "Compiling Crossdock. The first time, this takes a few minutes."
+	$(VENV)/bin/pip install --editable .
+	touch $@
+
+# Debian's package, unpacked without root. Where there is none, CMake fetches Catch2 itself.
+build/catch2:
+	mkdir -p $@/lists/partial
+	-cd $@ && apt="apt-get -qq -o Dir::State::Lists=$$PWD/lists -o Dir::Cache=$$PWD -o APT::Sandbox::User=$$(id -un)" && \
+	  $$apt update && $$apt download catch2 && dpkg-deb -x catch2*.deb .

@@ -1,0 +1,17 @@
+include(FetchContent)
+FetchContent_Declare(Catch2
+  GIT_REPOSITORY https://github.com/catchorg/Catch2.git
+  GIT_TAG v2.13.10
+  GIT_SHALLOW ON
+  FIND_PACKAGE_ARGS 2.13...<3)
+FetchContent_MakeAvailable(Catch2)
+
+add_executable(crossdock_tests
+  main.cpp
+  arithmetic_test.cpp
+  collectives_test.cpp
+  routing_test.cpp
+  topology_test.cpp
+  transport_test.cpp
+  waits_test.cpp)
+target_link_libraries(crossdock_tests PRIVATE crossdock_core Catch2::Catch2)

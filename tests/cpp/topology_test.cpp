@@ -1,0 +1,51 @@
+#include "kernels/topology.h"
+
+#include <catch2/catch.hpp>
+
+#include "algorithms/row_chunks.h"
+
+namespace crossdock::test {
+namespace {
+
+std::vector<gpu::Seat> seats(int ranks, int gpus) {
+  std::vector<gpu::Seat> seats(ranks, {{}, 132, 7, 50 * kMiB, 0, true, true});
+  for (int rank = 0; rank < ranks; ++rank) {
+    seats[rank].uuid[0] = static_cast<char>(rank % gpus);
+  }
+  return seats;
+}
+
+TEST_CASE("the default SM budget leaves room for several operations") {
+  const int ranks = GENERATE(1, 2, 8, 24);
+  const int gpus = GENERATE(1, 8);
+  const int budget = gpu::sm_budget(seats(ranks, gpus), 0);
+  CHECK(budget >= 1);
+  CHECK(budget * ceil_div(ranks, gpus) * gpu::kConcurrentOperations <= 132);
+}
+
+TEST_CASE("lanes fit the window at every limit") {
+  const int ranks = GENERATE(1, 3, 8, kMaxRanks);
+  const uint64_t window = GENERATE(kMinWindowBytes, 64 * kMiB, kMaxWindowBytes);
+  const int top_k = GENERATE(1, 22, kMaxTopK);
+  const uint64_t row_bytes = GENERATE(0, 2, 9558, 14336, 28674, 1'000'000);
+  const bool combines = GENERATE(false, true);
+  CAPTURE(ranks, window, top_k, row_bytes, combines);
+
+  const Geometry geometry = gpu::geometry_for(seats(ranks, 8), window, false, {});
+  const Plan plan{.placement = {kMaxExperts, ranks}, .top_k = top_k, .tokens = 0, .most_tokens = 5000};
+  const Allowance allowance = combines ? geometry.inboxes.thinned(Batch::kRows) : geometry.ring;
+  const uint32_t lanes = combines ? ranks : 1;
+  const RowChunks chunks(geometry, allowance, plan, row_bytes, combines ? 4 : 16, lanes);
+  const Flight flight = geometry.flight(allowance, chunks.slot_bytes(), lanes, chunks.count());
+  const RowChunk first = chunks[0];
+  const RowChunk last = chunks[chunks.pieces() - 1];
+
+  CHECK(flight.lag < flight.depth);
+  CHECK(uint64_t{flight.depth} * chunks.slot_bytes() * lanes <= geometry.layout.payload_bytes());
+  CHECK(first.tokens * top_k <= Batch::kLinks);
+  CHECK((combines ? 1 : first.tokens) * round_up(first.bytes, kVectorBytes) <= kScratchBytes);
+  CHECK(last.column + last.bytes == row_bytes);
+}
+
+}  // namespace
+}  // namespace crossdock::test
