@@ -17,14 +17,13 @@ test: test-cpp test-python
 test-python: $(VENV)/built
 	$(VENV)/bin/pytest -q
 
-test-cpp: test-cpp-address,undefined test-cpp-thread
+test-cpp: test-cpp-address test-cpp-thread
 
 test-cpp-%: $(VENV)/ready build/catch2
-	$(VENV)/bin/cmake -G Ninja -S . -B build/tests-$(subst $(comma),-,$*) -DCROSSDOCK_TESTS=ON -DCROSSDOCK_SANITIZER=$* \
-	  -DCMAKE_CXX_FLAGS=-O1 -DCMAKE_PREFIX_PATH=$(abspath build/catch2/usr)
-	$(VENV)/bin/cmake --build build/tests-$(subst $(comma),-,$*)
-	build/tests-$(subst $(comma),-,$*)/tests/cpp/crossdock_tests
-comma := ,
+	$(VENV)/bin/cmake -G Ninja -S . -B build/$@ -DCROSSDOCK_TESTS=ON -DCROSSDOCK_SANITIZER=$*,undefined \
+	  -DCMAKE_PREFIX_PATH=$(abspath build/catch2/usr)
+	$(VENV)/bin/cmake --build build/$@ --parallel $(shell nproc)
+	build/$@/tests/cpp/crossdock_tests
 
 bench: $(VENV)/built
 	$(VENV)/bin/python -m crossdock bench

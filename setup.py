@@ -15,13 +15,15 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
 OLDEST_TORCH = (2, 11)
+OLDEST_NVCC = (12, 8)
 OLDEST_GPU = 80
 DEFAULT_ARCHITECTURES = "8.0 9.0 10.0 12.0+PTX"
 
 PROBE = """
 import json, torch
 gpus = {"%d.%d" % torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-print(json.dumps(dict(dir=torch.__path__[0], version=torch.__version__, cuda=torch.version.cuda, gpus=sorted(gpus))))
+build = dict(dir=torch.__path__[0], version=torch.__version__, cuda=torch.version.cuda)
+print(json.dumps(dict(build, gpus=sorted(gpus))))
 """
 
 
@@ -62,11 +64,13 @@ def architectures(torch: dict[str, Any]) -> str:
 
 
 def installed_nvcc(cuda: str) -> str | None:
-    """The machine's nvcc, if its major version is that of PyTorch's CUDA."""
+    """The machine's nvcc, if it knows the default architectures and has PyTorch's major version of CUDA."""
     home = os.environ.get("CUDA_HOME")
     nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else None)
     report = subprocess.check_output([nvcc, "--version"], text=True) if nvcc else ""
-    return nvcc if f"release {cuda.split('.')[0]}." in report else None
+    release = re.search(r"release (\d+)\.(\d+)", report)
+    fits = release and release[1] == cuda.split(".")[0] and (int(release[1]), int(release[2])) >= OLDEST_NVCC
+    return nvcc if fits else None
 
 
 def compiler_packages(cuda: str | None) -> list[str]:
@@ -74,7 +78,9 @@ def compiler_packages(cuda: str | None) -> list[str]:
     if cuda is None or installed_nvcc(cuda):
         return []
     if int(cuda.split(".")[0]) < 13:
-        sys.exit(f"This PyTorch uses CUDA {cuda}: install that CUDA Toolkit and set CUDA_HOME to it.")
+        sys.exit(
+            f"This PyTorch uses CUDA {cuda}: install the CUDA Toolkit 12.8 or 12.9 and set CUDA_HOME to it."
+        )
     return [f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={cuda}.*"]
 
 

@@ -10,12 +10,11 @@ import sysconfig
 import time
 from pathlib import Path
 
+import crossdock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-import crossdock
 
 WIDTH, HEADS, LAYERS, CONTEXT = 64, 4, 2, 64
 EXPERTS, TOP_K, EXPERT_WIDTH = 8, 2, 128
@@ -79,7 +78,9 @@ def read_text() -> Tensor:
 
 def sum_dense_gradients(model: nn.Module) -> None:
     """An expert's gradient already covers every rank's tokens. The other parameters' do not."""
-    gradients = [p.grad for name, p in model.named_parameters() if "expert" not in name and p.grad is not None]
+    gradients = [
+        p.grad for name, p in model.named_parameters() if "expert" not in name and p.grad is not None
+    ]
     flat = torch.cat([gradient.flatten() for gradient in gradients])
     dist.all_reduce(flat)
     for gradient, summed in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
@@ -108,12 +109,17 @@ def train(model: nn.Module, device: torch.device, steps: int, batch_size: int) -
         dist.all_reduce(total)
         losses.append(total.item())
         if dist.get_rank() == 0 and (step in (1, steps) or step % 20 == 0):
-            print(f"step {step:4}/{steps}  loss {losses[-1]:.3f}  {time.monotonic() - started:5.1f} s", flush=True)
+            print(
+                f"step {step:4}/{steps}  loss {losses[-1]:.3f}  {time.monotonic() - started:5.1f} s",
+                flush=True,
+            )
     return losses
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch-size", type=int, default=32, help="sequences per step, over all ranks")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda where there is a GPU")

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import crossdock
 import torch
 import torch.distributed as dist
-
-import crossdock
 
 # Importing PyTorch once, before forking, saves seconds for each rank.
 CONTEXT = multiprocessing.get_context("forkserver")

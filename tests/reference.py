@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 
+import crossdock
 import torch
 import torch.distributed as dist
-
-import crossdock
 
 
 def values(me, rank, shape, dtype=torch.float32, step=0, bound=8):
     """Small whole numbers, so that sums are exact in any order and every element can be compared."""
     generator = torch.Generator(me.device).manual_seed(1000 * step + rank)
     shape = (shape,) if isinstance(shape, int) else shape
-    return torch.randint(-bound, bound + 1, shape, generator=generator, device=me.device, dtype=torch.int8).to(dtype)
+    return torch.randint(
+        -bound, bound + 1, shape, generator=generator, device=me.device, dtype=torch.int8
+    ).to(dtype)
 
 
 def assert_equal(actual, expected):
@@ -63,13 +64,18 @@ class Case:
 
     def ids(self, me, rank):
         shape = self.tokens[rank % len(self.tokens)], self.top_k
-        how = {"generator": torch.Generator(me.device).manual_seed(77 * self.step + rank), "device": me.device}
+        how = {
+            "generator": torch.Generator(me.device).manual_seed(77 * self.step + rank),
+            "device": me.device,
+        }
         if self.routing == "distinct":
             ids = torch.rand(shape[0], self.experts, **how).topk(self.top_k).indices
         elif self.routing == "repeats and gaps":
             ids = torch.randint(-self.experts // 3, self.experts, shape, **how).clamp(min=-1)
         else:
-            ids = torch.full(shape, {"one expert": self.experts - 1, "nowhere": -1}[self.routing], device=me.device)
+            ids = torch.full(
+                shape, {"one expert": self.experts - 1, "nowhere": -1}[self.routing], device=me.device
+            )
         return ids.to(self.id_dtype)
 
     def per_token(self, me, rank, width, salt, dtype=None, bound=2):

@@ -1,13 +1,12 @@
 import math
 import random
 
+import crossdock
 import pytest
 import torch
 import torch.distributed as dist
 from reference import assert_equal, check_collectives, finish, values
 from torch.distributed import ReduceOp
-
-import crossdock
 
 # On both sides of each algorithm's limits, with lengths that are no multiple of a vector.
 SIZES = [0, 1, 3, 32, 33, 1000, 2048, 2049, 16384, 16385, 70001, 300_000]
@@ -193,6 +192,14 @@ def awkward_tensors(me, elements):
     tensor = mine.clone()
     dist.all_to_all_single(tensor, tensor)
     assert_equal(tensor, torch.stack([other[me.rank] for other in inputs]))
+
+    # In place, with nothing for itself.
+    def only(peer):
+        return [me.size * (rank == peer % me.size) for rank in range(me.size)]
+
+    tensor = mine.clone()
+    dist.all_to_all_single(tensor, tensor, only(me.rank - 1), only(me.rank + 1))
+    assert_equal(tensor, inputs[me.rank - 1])
 
     with torch.inference_mode():
         tensor = mine.t().contiguous().t()

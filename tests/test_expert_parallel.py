@@ -2,12 +2,11 @@ import copy
 import random
 from dataclasses import replace
 
+import crossdock
 import pytest
 import torch
 import torch.distributed as dist
 from reference import Case, Layer, assert_equal, check_collectives, check_layer
-
-import crossdock
 
 BASE = Case(tokens=(37, 0, 130, 1), hidden=1000, experts=10, top_k=3)
 
@@ -24,6 +23,7 @@ CASES = {
     "wider output": replace(BASE, hidden=16, out_hidden=8192),
     "repeats and gaps": replace(BASE, top_k=9, routing="repeats and gaps"),
     "one expert": replace(BASE, routing="one expert"),
+    "one expert, many laps": replace(BASE, tokens=(1500,), hidden=2048, top_k=1, routing="one expert"),
     "nowhere": replace(BASE, routing="nowhere"),
     "no tokens": replace(BASE, tokens=(0,)),
     "fewer experts than ranks": replace(BASE, experts=2, top_k=1),
@@ -59,7 +59,9 @@ def test_rank_counts(run, ranks):
 @pytest.mark.parametrize("ranks", [2, 8])
 @pytest.mark.parametrize("model", MODELS)
 def test_models(run, device, model, ranks):
-    run(check_layer, ranks, Case((300, 257) if device == "cuda" else (33, 20), *MODELS[model], torch.bfloat16))
+    run(
+        check_layer, ranks, Case((300, 257) if device == "cuda" else (33, 20), *MODELS[model], torch.bfloat16)
+    )
 
 
 def large_batch(me):
@@ -267,7 +269,9 @@ def bad_arguments(me):
         spoiled = ids.clone()
         if me.rank == 1:
             spoiled[3:, 1] = bad
-        with pytest.raises(crossdock.Error, match=rf"topk_ids\[3, 1\] is {bad} on rank 1 .* 0 to 3") as caught:
+        with pytest.raises(
+            crossdock.Error, match=rf"topk_ids\[3, 1\] is {bad} on rank 1 .* 0 to 3"
+        ) as caught:
             ep.dispatch(x, spoiled, weights)
         assert caught.value.ranks == [1]
     check_layer(me, BASE)

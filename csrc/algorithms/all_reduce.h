@@ -33,10 +33,12 @@ class AllReduce : public Collective {
         piece_of(ex.context.sent.first, (uint64_t{task.chunk} * ex.ranks()) + owner, piece_bytes_);
     const bool reused = ring_.next_in_slot(task.chunk) < pipeline_.chunks();
     if (task.stage == 1) {
-      return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), ring_.write(task.chunk, ex.others()), piece);
+      return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), ring_.write(task.chunk, ex.others()),
+                    piece);
     }
     const bool pushes = task.stage == 0;
-    const Turn turn = pushes ? inboxes_.write(task.chunk, {owner, 1}) : ring_.read(task.chunk, {owner, 1}, reused);
+    const Turn turn =
+        pushes ? inboxes_.write(task.chunk, {owner, 1}) : ring_.read(task.chunk, {owner, 1}, reused);
     std::byte* slot = pushes ? inboxes_.slot(ex, owner, ex.rank(), turn) : ring_.slot(ex, owner, turn);
     return Transfer{turn, pushes ? Place::kInbox : Place::kRing, slot, piece}.run(ex);
   }
@@ -48,7 +50,8 @@ class AllReduce : public Collective {
     if (!out.begin(ex) || !in.begin(ex)) {
       return false;
     }
-    ex.reduce(one_row(ex, piece.bytes, is_aligned(piece.data, kVectorBytes)), reduction_, {Place::kInbox, Place::kRing, ex.rank()}, piece.data);
+    ex.reduce(one_row(ex, piece.bytes, is_aligned(piece.data, kVectorBytes)), reduction_,
+              {Place::kInbox, Place::kRing, ex.rank()}, piece.data);
     out.end(ex);
     in.end(ex);
     count_sent(ex, uint64_t{piece.bytes} * out.peers.count);

@@ -26,7 +26,10 @@ class Combine {
   };
 
   Combine(const Geometry& geometry, const Arguments& arguments)
-      : a_(arguments), chunks_(geometry, allowance(geometry, a_.plan), a_.plan, a_.row_bytes, sizeof(float), geometry.ranks()), aligned_(chunks_.aligned_with(a_.rows, a_.tokens)) {
+      : a_(arguments),
+        chunks_(geometry, allowance(geometry, a_.plan), a_.plan, a_.row_bytes, sizeof(float),
+                geometry.ranks()),
+        aligned_(chunks_.aligned_with(a_.rows, a_.tokens)) {
     const uint32_t ranks = geometry.ranks();
     const uint32_t slot = chunks_.slot_bytes();
     const Flight flight = geometry.flight(allowance(geometry, a_.plan), slot, ranks, chunks_.count());
@@ -43,7 +46,8 @@ class Combine {
     const bool pushes = task.stage == 0;
     const int owner = ex.everyone().at(task.index, ex.ranks());
     const Turn turn = pushes ? inboxes_.write(task.chunk, {owner, 1})
-                             : inboxes_.read(task.chunk, ex.everyone(), inboxes_.next_in_slot(task.chunk) < pipeline_.chunks());
+                             : inboxes_.read(task.chunk, ex.everyone(),
+                                             inboxes_.next_in_slot(task.chunk) < pipeline_.chunks());
     if (pushes) {
       list_rows(ex, chunk, owner, turn);
     } else {
@@ -56,7 +60,8 @@ class Combine {
     if (a_.returns_values && chunk.piece == 0) {
       pushes ? send_values(ex, chunk, owner, turn) : receive_values(ex, chunk, turn);
     }
-    ex.weighted_sum({chunk.tokens, a_.plan.top_k, chunk.bytes, aligned_}, a_.dtype, pushes ? a_.weights : nullptr,
+    ex.weighted_sum({chunk.tokens, a_.plan.top_k, chunk.bytes, aligned_}, a_.dtype,
+                    pushes ? a_.weights : nullptr,
                     pushes ? Flow{Place::kTensor, Place::kInbox} : Flow{Place::kInbox, Place::kTensor});
     turn.end(ex);
     return true;
@@ -66,23 +71,22 @@ class Combine {
   CROSSDOCK_SHARED void for_each_result(const Context& /*context*/, Use use) const {
     use(Span{a_.tokens, a_.plan.tokens * a_.row_bytes});
     if (a_.returns_values) {
-      use(Span{reinterpret_cast<std::byte*>(a_.slot_values),
-               sizeof(float) * a_.plan.tokens * a_.plan.top_k});
+      use(Span{reinterpret_cast<std::byte*>(a_.slot_values), sizeof(float) * a_.plan.tokens * a_.plan.top_k});
     }
   }
 
  private:
   // With more ranks than top-k slots, most rows of an inbox stay empty.
   static Allowance allowance(const Geometry& geometry, const Plan& plan) {
-    return geometry.inboxes.thinned(std::clamp(geometry.ranks() / plan.top_k, 1, Batch::kRows));
+    return geometry.inboxes.times(std::clamp(geometry.ranks() / plan.top_k, 1, Batch::kRows));
   }
 
   // A partial for each token that came here, from its rows.
   template <class Executor>
   CROSSDOCK_SHARED void list_rows(Executor& ex, const RowChunk& chunk, int owner, const Turn& turn) const {
     std::byte* slot = inboxes_.slot(ex, owner, ex.rank(), turn);
-    recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens, const_cast<std::byte*>(a_.rows) + chunk.column,
-                a_.row_bytes, [&](int token, int count) {
+    recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens,
+                const_cast<std::byte*>(a_.rows) + chunk.column, a_.row_bytes, [&](int token, int count) {
                   ex.batch().row[token] = count > 0 ? chunks_.row_in(slot, token) : nullptr;
                   ex.batch().count[token] = count;
                   ex.peer_bytes_sent += count > 0 && owner != ex.rank() ? chunk.bytes : 0;

@@ -27,14 +27,14 @@ class Dispatch {
     Scaling scaling{};
   };
 
-  Dispatch(const Geometry& geometry, const Arguments& arguments)
+  Dispatch(const Geometry& geometry, const Arguments& arguments, uint32_t ring_factor = 1)
       : a_(arguments),
         labelled_(arguments.prefixes != nullptr),
         prefixes_(labelled_ ? *arguments.prefixes : Prefixes{}),
         chunks_(chunks_for(geometry, a_.plan, a_.row_bytes)),
         aligned_(chunks_.aligned_with(a_.rows, a_.scaling.partners)) {
     const uint32_t slot = chunks_.slot_bytes();
-    const Flight flight = geometry.flight(geometry.ring, slot, 1, chunks_.count());
+    const Flight flight = geometry.flight(geometry.ring.times(ring_factor), slot, 1, chunks_.count());
     ring_ = {geometry.layout.payload(), slot, flight.depth};
     pipeline_ = {chunks_.count(), flight.lag, {1, static_cast<uint32_t>(geometry.ranks())}};
   }
@@ -51,8 +51,9 @@ class Dispatch {
     const RowChunk chunk = chunks_[task.chunk];
     const bool publishes = task.stage == 0;
     const int owner = ex.everyone().at(task.index, ex.ranks());
-    const Turn turn = publishes ? ring_.write(task.chunk, ex.everyone())
-                                : ring_.read(task.chunk, {owner, 1}, ring_.next_in_slot(task.chunk) < pipeline_.chunks());
+    const Turn turn =
+        publishes ? ring_.write(task.chunk, ex.everyone())
+                  : ring_.read(task.chunk, {owner, 1}, ring_.next_in_slot(task.chunk) < pipeline_.chunks());
     std::byte* slot = ring_.slot(ex, owner, turn);
     if (!publishes) {
       prepare_pull(ex, chunk, owner, slot);
@@ -117,8 +118,8 @@ class Dispatch {
       }
     });
     if (tokens > 0) {
-      ex.copy(slot, a_.tokens + (chunk.first_token * a_.row_bytes) + chunk.column,
-              tokens * chunk.bytes, {Place::kTensor, Place::kRing});
+      ex.copy(slot, a_.tokens + (chunk.first_token * a_.row_bytes) + chunk.column, tokens * chunk.bytes,
+              {Place::kTensor, Place::kRing});
     }
   }
 
@@ -144,7 +145,8 @@ class Dispatch {
     if (labelled_) {
       for_lanes(ex, chunk.tokens, [&](int token) { list(token, 0); });
     } else {
-      recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens, a_.rows + chunk.column, a_.row_bytes, list);
+      recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens, a_.rows + chunk.column, a_.row_bytes,
+                  list);
     }
   }
 
@@ -220,7 +222,8 @@ class Dispatch {
 
 // The backward of a weighted combine. As a job of its own, its registers do not slow Dispatch's kernel.
 struct ScaledDispatch : Dispatch {
-  using Dispatch::Dispatch;
+  // A reader that scales keeps its slot several times as long.
+  ScaledDispatch(const Geometry& geometry, const Arguments& arguments) : Dispatch(geometry, arguments, 3) {}
 
   template <class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {

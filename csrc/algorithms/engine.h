@@ -32,7 +32,8 @@ class Engine {
   Engine() = default;
 
   Context context_for(const Operation& operation, Ending ending) {
-    const Station station{windows_.first.get(), progress_.get(), status_.get(), geometry_.layout, monitor_->roster().rank};
+    const Station station{windows_.first.get(), progress_.get(), status_.get(), geometry_.layout,
+                          monitor_->roster().rank};
     return make_context(station, operation, timeout_, ++launches_, ending);
   }
 

@@ -11,11 +11,8 @@ class Exchange : public Collective {
  public:
   // Messages of up to `direct_limit` bytes go the direct way. The choice is per pair, because only
   // the two ranks of a pair know its length.
-  Exchange(const Geometry& geometry, const Operation& operation, Reduction reduction,
-           uint32_t direct_limit)
-      : direct_(geometry, operation, {}, direct_limit),
-        direct_limit_(direct_limit),
-        reduction_(reduction) {
+  Exchange(const Geometry& geometry, const Operation& operation, Reduction reduction, uint32_t direct_limit)
+      : direct_(geometry, operation, {}, direct_limit), direct_limit_(direct_limit), reduction_(reduction) {
     const uint32_t ranks = geometry.ranks();
     const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks);
     cutter_ = Cutter(geometry, slot, ranks - 1);
@@ -45,10 +42,11 @@ class Exchange : public Collective {
       return true;
     }
     const bool reused = uint64_t{inboxes_.next_in_slot(task.chunk)} * piece_bytes < span.bytes;
-    Transfer transfer{.turn = sends ? inboxes_.write(task.chunk, {peer, 1}) : inboxes_.read(task.chunk, {peer, 1}, reused),
-                      .place = Place::kInbox,
-                      .slot = nullptr,
-                      .piece = piece};
+    Transfer transfer{
+        .turn = sends ? inboxes_.write(task.chunk, {peer, 1}) : inboxes_.read(task.chunk, {peer, 1}, reused),
+        .place = Place::kInbox,
+        .slot = nullptr,
+        .piece = piece};
     transfer.slot = inboxes_.slot(ex, sends ? peer : ex.rank(), sends ? ex.rank() : peer, transfer.turn);
     if (peer == ex.rank()) {
       // The caller has checked that it sends itself as much as it receives.
@@ -73,7 +71,8 @@ class Exchange : public Collective {
       return false;
     }
     const bool aligned = is_aligned(own, kVectorBytes) && is_aligned(piece.data, kVectorBytes);
-    ex.reduce(one_row(ex, piece.bytes, aligned), reduction_, {Place::kInbox, Place::kTensor, ex.rank()}, nullptr);
+    ex.reduce(one_row(ex, piece.bytes, aligned), reduction_, {Place::kInbox, Place::kTensor, ex.rank()},
+              nullptr);
     turn.end(ex);
     return true;
   }

@@ -14,17 +14,14 @@ constexpr uint64_t fingerprint_stamp(uint64_t sequence) {
   return (sequence | uint64_t{1} << (63 - kFingerprintBits)) << kFingerprintBits;
 }
 
-CROSSDOCK_SHARED uint64_t* fingerprint_in(const Context& context, uint64_t sequence, int owner,
-                                          int writer) {
+CROSSDOCK_SHARED uint64_t* fingerprint_in(const Context& context, uint64_t sequence, int owner, int writer) {
   return reinterpret_cast<uint64_t*>(context.windows + context.layout.half(owner, sequence) +
                                      Layout::fingerprint(writer));
 }
 
 // Word `i` of the fingerprint that goes with the spans between this rank and `peer`.
-CROSSDOCK_SHARED uint64_t fingerprint_word(const Context& context, const Spans& spans, int peer,
-                                           int i) {
-  return (i == kFingerprintWords - 1 ? spans[peer].bytes : context.fingerprint[i]) &
-         kFingerprintMask;
+CROSSDOCK_SHARED uint64_t fingerprint_word(const Context& context, const Spans& spans, int peer, int i) {
+  return (i == kFingerprintWords - 1 ? spans[peer].bytes : context.fingerprint[i]) & kFingerprintMask;
 }
 
 enum class Verdict : uint8_t { kAbsent, kAgrees, kDiffers };

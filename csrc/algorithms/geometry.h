@@ -16,8 +16,9 @@ struct Allowance {
   uint64_t held;  // in all of the slots
   uint64_t lead;  // written before the first is read
 
-  // For a lane that touches only one part in `factor` of its slots.
-  [[nodiscard]] constexpr Allowance thinned(uint32_t factor) const { return {slot * factor, held * factor, lead * factor}; }
+  [[nodiscard]] constexpr Allowance times(uint32_t factor) const {
+    return {slot * factor, held * factor, lead * factor};
+  }
 };
 
 // What algorithms size their pieces by. It follows from the topology, and is equal on all ranks.
@@ -39,14 +40,18 @@ struct Geometry {
     return round_down(lesser(wanted, room), Layout::kLine);
   }
 
-  [[nodiscard]] constexpr Flight flight(Allowance allowance, uint32_t slot, uint32_t lanes, uint64_t chunks) const {
+  [[nodiscard]] constexpr Flight flight(Allowance allowance, uint32_t slot, uint32_t lanes,
+                                        uint64_t chunks) const {
     const uint32_t room = layout.payload_bytes() / (slot * lanes);
-    auto slots_in = [&](uint64_t bytes) { return static_cast<uint32_t>(lesser<uint64_t>(bytes / slot / lanes, room)); };
+    auto slots_in = [&](uint64_t bytes) {
+      return static_cast<uint32_t>(lesser<uint64_t>(bytes / slot / lanes, room));
+    };
     const uint32_t wanted = greater(slots_in(allowance.held), kShallowest);
     const uint32_t depth = lesser(lesser(wanted, room), lesser(max_depth, layout.max_depth()));
     const uint32_t lead = greater(slots_in(allowance.lead), 1);
     // What fits without credits is all written first. Otherwise leave time for credits to return.
-    return {depth, chunks <= lesser(depth, lead) ? static_cast<uint32_t>(chunks) : lesser(lead, depth * 2 / 3)};
+    return {depth,
+            chunks <= lesser(depth, lead) ? static_cast<uint32_t>(chunks) : lesser(lead, depth * 2 / 3)};
   }
 
  private:
@@ -74,9 +79,7 @@ struct Cutter {
     return lesser(round_up(greater(share, smallest), Layout::kLine), slot_bytes);
   }
 
-  [[nodiscard]] constexpr uint64_t pieces(uint64_t bytes) const {
-    return ceil_div(bytes, piece(bytes));
-  }
+  [[nodiscard]] constexpr uint64_t pieces(uint64_t bytes) const { return ceil_div(bytes, piece(bytes)); }
 };
 
 }  // namespace crossdock

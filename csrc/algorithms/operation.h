@@ -28,8 +28,7 @@ struct Spans {
     if (table != nullptr) {
       return table[peer];
     }
-    return only == kEveryone || only == peer ? Span{first.data + (stride * peer), first.bytes}
-                                             : Span{};
+    return only == kEveryone || only == peer ? Span{first.data + (stride * peer), first.bytes} : Span{};
   }
 };
 
@@ -78,12 +77,12 @@ struct Context : Station {
   Spans received;
 };
 
-inline Context make_context(const Station& station, const Operation& operation, std::chrono::nanoseconds timeout,
-                            uint64_t launch, Ending ending) {
+inline Context make_context(const Station& station, const Operation& operation,
+                            std::chrono::nanoseconds timeout, uint64_t launch, Ending ending) {
   const Fingerprint fingerprint = pack(operation.signature);
   const std::string_view bytes(reinterpret_cast<const char*>(fingerprint.data()), sizeof fingerprint);
-  return {station, static_cast<uint64_t>(timeout.count()), launch, ending, fingerprint,
-          std::hash<std::string_view>{}(bytes), operation.sent, operation.received};
+  return {station,     static_cast<uint64_t>(timeout.count()), launch,         ending,
+          fingerprint, std::hash<std::string_view>{}(bytes),   operation.sent, operation.received};
 }
 
 }  // namespace crossdock

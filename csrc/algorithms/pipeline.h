@@ -38,7 +38,8 @@ class Pipeline {
       for (uint64_t stage = 0; stage < kStages; ++stage) {
         width += bounds[run] - (stage * lag_) < chunks ? widths[stage] : 0;
       }
-      runs_[run] = {static_cast<uint32_t>(tasks), static_cast<uint32_t>(bounds[run]), Divisor(greater(width, 1))};
+      runs_[run] = {static_cast<uint32_t>(tasks), static_cast<uint32_t>(bounds[run]),
+                    Divisor(greater(width, 1))};
       tasks += (bounds[run + 1] - bounds[run]) * width;
     }
     if (tasks > INT32_MAX) {

@@ -26,9 +26,7 @@ class Route {
     inboxes_ = {geometry.layout.payload(), round_up(bytes, Layout::kLine), 1};
   }
 
-  [[nodiscard]] constexpr uint32_t tasks() const {
-    return a_.prefixes.blocks + a_.plan.placement.ranks + 1;
-  }
+  [[nodiscard]] constexpr uint32_t tasks() const { return a_.prefixes.blocks + a_.plan.placement.ranks + 1; }
 
   template <class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
@@ -114,8 +112,7 @@ class Route {
   }
 
   template <class Executor>
-  CROSSDOCK_SHARED void relate_siblings(Executor& ex, int slots, Choice* drafts,
-                                        Choice* choices) const {
+  CROSSDOCK_SHARED void relate_siblings(Executor& ex, int slots, Choice* drafts, Choice* choices) const {
     const int top_k = a_.plan.top_k;
     for_lanes(ex, slots, [&](int slot) {
       const int first = slot - (slot % a_.plan.per_token);

@@ -27,15 +27,18 @@ class RowChunks {
                       uint32_t note_bytes, uint32_t lanes)
       : row_bytes_(row_bytes), most_tokens_(plan.most_tokens) {
     const uint32_t notes = note_bytes * plan.top_k;
-    const uint32_t room = geometry.fit_slot(greater(geometry.widest_row, allowance.slot) + notes + Layout::kLine, lanes);
-    const uint32_t widest = lesser(round_down(room - lesser(notes, room / 2), Layout::kLine), geometry.widest_row);
+    const uint32_t room =
+        geometry.fit_slot(greater(geometry.widest_row, allowance.slot) + notes + Layout::kLine, lanes);
+    const uint32_t widest =
+        lesser(round_down(room - lesser(notes, room / 2), Layout::kLine), geometry.widest_row);
     pieces_ = Divisor(static_cast<uint32_t>(greater(ceil_div(row_bytes, widest), 1)));
     pitch_ = static_cast<uint32_t>(pieces() == 1 ? row_bytes
-                                                : round_up(ceil_div(row_bytes, pieces()), Layout::kLine));
+                                                 : round_up(ceil_div(row_bytes, pieces()), Layout::kLine));
 
     // Small batches get small chunks, so that every executor has one.
     const int64_t share = int64_t{plan.most_tokens} * geometry.ranks() / geometry.executors;
-    const uint32_t fitting = lesser(allowance.slot / greater(round_up(pitch_, kVectorBytes), 1), (room - kVectorBytes) / (pitch_ + notes));
+    const uint32_t fitting = lesser(allowance.slot / greater(round_up(pitch_, kVectorBytes), 1),
+                                    (room - kVectorBytes) / (pitch_ + notes));
     const int batch_limit = lesser(Batch::kRows, Batch::kLinks / plan.top_k);
     const int64_t tokens = lesser(lesser(share, fitting), batch_limit);
     tokens_ = pieces() > 1 ? 1 : static_cast<int>(greater(tokens, 1));
@@ -51,7 +54,8 @@ class RowChunks {
   [[nodiscard]] constexpr uint32_t slot_bytes() const { return slot_bytes_; }
 
   [[nodiscard]] bool aligned_with(const void* rows, const void* tokens) const {
-    return row_bytes_ % kVectorBytes == 0 && is_aligned(rows, kVectorBytes) && is_aligned(tokens, kVectorBytes);
+    return row_bytes_ % kVectorBytes == 0 && is_aligned(rows, kVectorBytes) &&
+           is_aligned(tokens, kVectorBytes);
   }
 
   [[nodiscard]] CROSSDOCK_SHARED std::byte* row_in(std::byte* slot, int token) const {

@@ -18,17 +18,15 @@ CROSSDOCK_SHARED void announce(Executor& ex) {
     const int peer = i / kFingerprintWords;
     const int word = i % kFingerprintWords;
     store_word(fingerprint_in(ex.context, ex.sequence, peer, ex.rank())[word],
-               fingerprint_stamp(ex.sequence) |
-                   fingerprint_word(ex.context, ex.context.sent, peer, word));
+               fingerprint_stamp(ex.sequence) | fingerprint_word(ex.context, ex.context.sent, peer, word));
   });
 }
 
 // A peer that differs is never ready, and the wait then finds out why.
 template <class Executor>
 CROSSDOCK_SHARED void agree(Executor& ex) {
-  await_all(ex, ex.everyone(), [&](int peer) {
-    return compare_fingerprint(ex.context, ex.sequence, peer) == Verdict::kAgrees;
-  });
+  await_all(ex, ex.everyone(),
+            [&](int peer) { return compare_fingerprint(ex.context, ex.sequence, peer) == Verdict::kAgrees; });
 }
 
 template <class Executor, class Job>

@@ -17,7 +17,7 @@ class Share : public Collective {
     const uint64_t chunks = ceil_div(bytes, piece_bytes_);
     // The rings that nobody writes leave their share of the cache to the root's.
     const uint32_t shares = lesser(ranks / writers, kMostShares);
-    const Flight flight = geometry.flight({slot, geometry.ring.held * shares, geometry.ring.lead * shares}, slot, 1, chunks);
+    const Flight flight = geometry.flight(geometry.ring.times(shares), slot, 1, chunks);
     ring_ = {geometry.layout.payload(), slot, flight.depth};
     pipeline_ = {chunks, flight.lag, {ranks > 1 ? 1U : 0U, writers}};
   }
@@ -36,7 +36,8 @@ class Share : public Collective {
       return true;
     }
     const bool reused = uint64_t{ring_.next_in_slot(task.chunk)} * piece_bytes_ < span.bytes;
-    const Turn turn = sends ? ring_.write(task.chunk, ex.others()) : ring_.read(task.chunk, {writer, 1}, reused);
+    const Turn turn =
+        sends ? ring_.write(task.chunk, ex.others()) : ring_.read(task.chunk, {writer, 1}, reused);
     const Transfer transfer = !sends && writer == ex.rank()
                                   ? Transfer::own(piece_of(mine, task.chunk, piece_bytes_).data, piece)
                                   : Transfer{turn, Place::kRing, ring_.slot(ex, writer, turn), piece};

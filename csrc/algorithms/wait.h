@@ -12,8 +12,7 @@ struct Obstacle {
 };
 
 // Records the rank's first fault for the host, and stops its other executors.
-CROSSDOCK_SHARED_COLD inline void report(const Context& context, uint64_t sequence,
-                                         Obstacle obstacle) {
+CROSSDOCK_SHARED_COLD inline void report(const Context& context, uint64_t sequence, Obstacle obstacle) {
   if (replace_if(context.progress->failed, 0, 1) != 0) {
     return;
   }

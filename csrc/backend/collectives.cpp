@@ -18,8 +18,8 @@ Signature signature(Kind kind, int64_t elements, uint16_t root = 0) {
 }
 
 // The root's list for a gather or scatter, whose other ranks know only their own length.
-Side rooted_list(const char* argument, const std::vector<Backend::Tensors>& lists,
-                 const at::Tensor& like, int ranks) {
+Side rooted_list(const char* argument, const std::vector<Backend::Tensors>& lists, const at::Tensor& like,
+                 int ranks) {
   for (const at::Tensor& tensor : only_one(lists)) {
     TORCH_CHECK_VALUE(tensor.numel() == like.numel(), "each tensor in ", argument, " must have ",
                       like.numel(), " elements, not ", tensor.numel());
@@ -62,8 +62,8 @@ WorkPtr Backend::perform(const char* title, OpType type, const CollectiveOptions
 }
 
 uint16_t Backend::checked_root(int64_t root) const {
-  TORCH_CHECK_VALUE(root >= 0 && root < size_, "the root must be one of the group's ", size_,
-                    " ranks, not ", root);
+  TORCH_CHECK_VALUE(root >= 0 && root < size_, "the root must be one of the group's ", size_, " ranks, not ",
+                    root);
   return static_cast<uint16_t>(root);
 }
 
@@ -74,8 +74,8 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts)
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) {
   auto make = [&](const at::Tensor& tensor, const at::Tensor& /*same*/) {
-    return Request(signature(Kind::kAllReduce, tensor.numel()), Side::whole(tensor),
-                   Side::whole(tensor), rank_, &opts.reduceOp);
+    return Request(signature(Kind::kAllReduce, tensor.numel()), Side::whole(tensor), Side::whole(tensor),
+                   rank_, &opts.reduceOp);
   };
   return perform("crossdock:all_reduce", OpType::ALLREDUCE, opts, for_pairs(tensors, tensors, make));
 }
@@ -100,12 +100,11 @@ WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& opts) {
   const Side gathered = Side::listed("tensor_list", only_one(outputs), size_);
   return perform("crossdock:all_gather", OpType::ALLGATHER, opts,
-                 {Request(signature(Kind::kAllGather, gathered.elements()),
-                          Side::whole(only_one(inputs)), gathered, rank_)});
+                 {Request(signature(Kind::kAllGather, gathered.elements()), Side::whole(only_one(inputs)),
+                          gathered, rank_)});
 }
 
-WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
-                                 const c10d::AllgatherOptions& opts) {
+WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& opts) {
   Tensors outputs{output};
   Tensors inputs{input};
   return allgather_into_tensor_coalesced(outputs, inputs, opts);
@@ -148,9 +147,10 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
 WorkPtr Backend::gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& opts) {
   const at::Tensor& input = only_one(inputs);
   const uint16_t root = checked_root(opts.rootRank);
-  return perform("crossdock:gather", OpType::GATHER, opts,
-                 {Request(signature(Kind::kGather, input.numel(), root), Side::whole(input, root),
-                          rank_ == root ? rooted_list("gather_list", outputs, input, size_) : Side(), rank_)});
+  return perform(
+      "crossdock:gather", OpType::GATHER, opts,
+      {Request(signature(Kind::kGather, input.numel(), root), Side::whole(input, root),
+               rank_ == root ? rooted_list("gather_list", outputs, input, size_) : Side(), rank_)});
 }
 
 WorkPtr Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& opts) {
@@ -162,9 +162,8 @@ WorkPtr Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c
                           Side::whole(output, root), rank_)});
 }
 
-WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
-                               std::vector<int64_t>& output_splits, std::vector<int64_t>& input_splits,
-                               const c10d::AllToAllOptions& opts) {
+WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                               std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& opts) {
   return perform("crossdock:all_to_all", OpType::ALLTOALL_BASE, opts,
                  {Request(signature(Kind::kAllToAll, 0), Side::split("input", input, size_, input_splits),
                           Side::split("output", output, size_, output_splits), rank_)});

@@ -9,14 +9,6 @@
 namespace crossdock {
 namespace {
 
-// Zero for a stream that is not being captured into a graph.
-uint64_t capture_of(cudaStream_t stream) {
-  cudaStreamCaptureStatus status{};
-  unsigned long long id = 0;
-  CROSSDOCK_CUDA_CALL(cudaStreamGetCaptureInfo, stream, &status, &id);
-  return status == cudaStreamCaptureStatusNone ? 0 : id;
-}
-
 // The end of the group's last call, which the next must follow, since they share a window.
 struct Tail {
   uint64_t capture = 0;
@@ -104,8 +96,8 @@ class CudaQueue : public Queue {
  private:
   std::shared_ptr<gpu::Engine> engine_for(const Call& call, c10::DeviceIndex device, bool capturing) {
     if (auto existing = engine()) {
-      TORCH_CHECK_VALUE(device == own_stream_->device_index(), "this rank has used ",
-                        own_stream_->device(), " in the group, so it cannot use cuda:", int{device},
+      TORCH_CHECK_VALUE(device == own_stream_->device_index(), "this rank has used ", own_stream_->device(),
+                        " in the group, so it cannot use cuda:", int{device},
                         " until crossdock.release(group)");
       return std::static_pointer_cast<gpu::Engine>(std::move(existing));
     }

@@ -76,8 +76,8 @@ c10::intrusive_ptr<c10::ivalue::Future> CudaWork::getFuture() {
   const std::scoped_lock lock(mutex_);
   if (!future_) {
     const c10::cuda::CUDAStreamGuard guard(stream_);
-    future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
-                                                       std::vector{stream_.device()});
+    future_ =
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{stream_.device()});
     future_->markCompleted(results_);
   }
   return future_;

@@ -4,8 +4,7 @@
 
 namespace crossdock {
 
-Queue::Queue(Meeting meeting, const Settings& settings)
-    : settings_(settings), meeting_(std::move(meeting)) {}
+Queue::Queue(Meeting meeting, const Settings& settings) : settings_(settings), meeting_(std::move(meeting)) {}
 
 std::shared_ptr<Engine> Queue::engine() const {
   const std::scoped_lock lock(engine_mutex_);
@@ -68,9 +67,7 @@ void forget_in_flight(c10d::Work& work) {
 }
 
 #ifndef CROSSDOCK_WITH_CUDA
-std::unique_ptr<Queue> make_cuda_queue(Meeting /*meeting*/, const Settings& /*settings*/) {
-  return nullptr;
-}
+std::unique_ptr<Queue> make_cuda_queue(Meeting /*meeting*/, const Settings& /*settings*/) { return nullptr; }
 #endif
 
 }  // namespace crossdock

@@ -36,17 +36,17 @@ Side Side::split(const char* argument, const at::Tensor& tensor, int ranks,
                  const std::vector<int64_t>& lengths) {
   Side side = whole(tensor);
   if (lengths.empty()) {
-    TORCH_CHECK_VALUE(tensor.numel() % ranks == 0, argument, " has ", tensor.numel(),
-                      " elements, which ", ranks, " ranks cannot share equally");
+    TORCH_CHECK_VALUE(tensor.numel() % ranks == 0, argument, " has ", tensor.numel(), " elements, which ",
+                      ranks, " ranks cannot share equally");
     side.bytes_ /= ranks;
     side.stride_ = static_cast<int64_t>(side.bytes_);
     return side;
   }
   const int64_t rows = tensor.dim() > 0 ? tensor.size(0) : 1;
   const bool in_range = std::ranges::all_of(lengths, [&](int64_t n) { return n >= 0 && n <= rows; });
-  TORCH_CHECK_VALUE(std::ssize(lengths) == ranks && in_range && c10::sum_integers(lengths) == rows,
-                    argument, "_split_sizes must be ", ranks, " sizes that add up to the ", rows,
-                    " rows of ", argument, ", not ", c10::IntArrayRef(lengths));
+  TORCH_CHECK_VALUE(std::ssize(lengths) == ranks && in_range && c10::sum_integers(lengths) == rows, argument,
+                    "_split_sizes must be ", ranks, " sizes that add up to the ", rows, " rows of ", argument,
+                    ", not ", c10::IntArrayRef(lengths));
   for (const int64_t length : lengths) {
     side.uneven_bytes_.push_back(rows > 0 ? tensor.nbytes() / rows * length : 0);
   }
@@ -54,8 +54,8 @@ Side Side::split(const char* argument, const at::Tensor& tensor, int ranks,
 }
 
 Side Side::listed(const char* argument, const std::vector<at::Tensor>& tensors, int ranks) {
-  TORCH_CHECK_VALUE(std::ssize(tensors) == ranks, argument, " must have one tensor for each of the ",
-                    ranks, " ranks, not ", tensors.size());
+  TORCH_CHECK_VALUE(std::ssize(tensors) == ranks, argument, " must have one tensor for each of the ", ranks,
+                    " ranks, not ", tensors.size());
   Side side;
   side.tensors_ = tensors;
   for (const at::Tensor& tensor : tensors) {
@@ -121,7 +121,8 @@ Request::Request(Signature signature, Side sent, Side received, int rank, const 
     reduction_ = reduction_for(signature_.op, first);
     if (op->op_ == c10d::ReduceOp::PREMUL_SUM) {
       factor_ = c10::static_intrusive_pointer_cast<c10d::NCCLPreMulSumSupplement>(op->supplement_);
-      TORCH_CHECK_TYPE(factor_ && first.is_floating_point(), "PREMUL_SUM needs a factor and floating-point tensors");
+      TORCH_CHECK_TYPE(factor_ && first.is_floating_point(),
+                       "PREMUL_SUM needs a factor and floating-point tensors");
     }
   }
 }
@@ -133,7 +134,8 @@ const at::Tensor& Request::example() const {
 // Working in place is safe only on a rank's own part.
 bool Request::results_overwrite_inputs(const Operation& operation, int ranks) const {
   const auto shares_storage = [&](const at::Tensor& result) {
-    return std::ranges::any_of(sent_.tensors(), [&](const at::Tensor& input) { return input.is_alias_of(result); });
+    return std::ranges::any_of(sent_.tensors(),
+                               [&](const at::Tensor& input) { return input.is_alias_of(result); });
   };
   if (signature_.kind == Kind::kAllReduce || std::ranges::none_of(received_.tensors(), shares_storage)) {
     return false;
@@ -143,7 +145,7 @@ bool Request::results_overwrite_inputs(const Operation& operation, int ranks) co
     for (int reader = 0; reader < ranks; ++reader) {
       const Span result = operation.received[writer];
       const Span input = operation.sent[reader];
-      const bool in_place = result.data == own && input.data == own &&
+      const bool in_place = operation.received[rank_].bytes > 0 && result.data == own && input.data == own &&
                             operation.sent[rank_].data == own && (reduction_.is_copy() || reader == rank_);
       if (!in_place && overlap(result, input)) {
         return true;

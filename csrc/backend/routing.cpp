@@ -1,6 +1,7 @@
 #include "backend/routing.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "backend/tensors.h"
 
@@ -24,11 +25,12 @@ uint8_t flag(bool set, uint8_t bit) { return set ? bit : 0; }
 
 void check_ids(const at::Tensor& ids, const at::Tensor& x) {
   TORCH_CHECK_VALUE(x.dim() == 2, "x must have the shape [tokens, hidden], not ", x.sizes());
-  TORCH_CHECK_VALUE(ids.dim() == 2 && ids.size(0) == x.size(0), "topk_ids must have the shape [",
-                    x.size(0), ", k], with a row for each row of x, not ", ids.sizes());
+  TORCH_CHECK_VALUE(ids.dim() == 2 && ids.size(0) == x.size(0), "topk_ids must have the shape [", x.size(0),
+                    ", k], with a row for each row of x, not ", ids.sizes());
   TORCH_CHECK_TYPE(ids.scalar_type() == at::kInt || ids.scalar_type() == at::kLong,
                    "topk_ids must be int32 or int64, not ", name(dtype_of(ids)));
-  TORCH_CHECK_VALUE(ids.device() == x.device(), "topk_ids must be on ", x.device(), ", like x, not ", ids.device());
+  TORCH_CHECK_VALUE(ids.device() == x.device(), "topk_ids must be on ", x.device(), ", like x, not ",
+                    ids.device());
   TORCH_CHECK_VALUE(ids.size(1) >= 1 && ids.size(1) <= kMaxTopK, "topk_ids must have 1 to ", kMaxTopK,
                     " columns, not ", ids.size(1));
   TORCH_CHECK_VALUE(ids.numel() <= kMaxRoutedRows, "topk_ids has ", ids.numel(),
@@ -43,14 +45,16 @@ Routing::Routing(c10::intrusive_ptr<Backend> backend, at::Device device, const P
 void Routing::check_rows(const char* argument, const at::Tensor& tensor, int64_t rows) const {
   TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && tensor.dim() == 2 && tensor.size(0) == rows, argument,
                     " must be a dense matrix of ", rows, " rows, not ", tensor.sizes());
-  TORCH_CHECK_TYPE(is_row_dtype(dtype_of(tensor)), argument,
-                   " must be bfloat16, float16 or float32, not ", name(dtype_of(tensor)));
-  TORCH_CHECK_VALUE(tensor.device() == device_, argument, " must be on ", device_, ", like x, not ", tensor.device());
+  TORCH_CHECK_TYPE(is_row_dtype(dtype_of(tensor)), argument, " must be bfloat16, float16 or float32, not ",
+                   name(dtype_of(tensor)));
+  TORCH_CHECK_VALUE(tensor.device() == device_, argument, " must be on ", device_, ", like x, not ",
+                    tensor.device());
 }
 
 void Routing::check_weights(const char* argument, const MaybeTensor& weights, at::IntArrayRef sizes) const {
   if (weights) {
-    TORCH_CHECK_VALUE(weights->sizes() == sizes, argument, " must have the shape ", sizes, ", not ", weights->sizes());
+    TORCH_CHECK_VALUE(weights->sizes() == sizes, argument, " must have the shape ", sizes, ", not ",
+                      weights->sizes());
     TORCH_CHECK_TYPE(weights->scalar_type() == at::kFloat, argument, " must be floating point, not ",
                      name(dtype_of(*weights)));
     TORCH_CHECK_VALUE(weights->device() == device_, argument, " must be on ", device_, ", like x, not ",
@@ -64,6 +68,13 @@ at::Tensor Routing::allocate(at::IntArrayRef sizes, at::ScalarType dtype) const 
 
 void Routing::run(const char* title, const Body& body) const {
   backend_->submit({title, c10d::OpType::UNKNOWN, device_, false, c10d::kUnsetTimeout, {}, {}}, body);
+  // The plan may be replayed on another stream than it was made on, and users cannot reach its tensors.
+  if (device_.is_cuda()) {
+    const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+    for (const at::Tensor* tensor : {&choices_, &visits_and_entries_}) {
+      cuda.recordDataPtrOnStream(tensor->storage().data_ptr(), cuda.getStream(device_));
+    }
+  }
 }
 
 Operation Routing::operation(Kind kind, const at::Tensor& rows, uint8_t flags) const {
@@ -82,11 +93,11 @@ Operation Routing::operation(Kind kind, const at::Tensor& rows, uint8_t flags) c
 void Routing::accept(const RouteSummary& summary, const Roster& roster) {
   if (summary.bad_rank >= 0) {
     const auto rank = static_cast<int>(summary.bad_rank);
-    throw roster.error(text("topk_ids[", summary.bad_position / plan_.top_k, ", ",
-                            summary.bad_position % plan_.top_k, "] is ", summary.bad_id, " on ",
-                            roster.describe({rank}), ", but an id is -1 or from 0 to ",
-                            plan_.placement.experts - 1),
-                       {rank});
+    throw roster.error(
+        text("topk_ids[", summary.bad_position / plan_.top_k, ", ", summary.bad_position % plan_.top_k,
+             "] is ", summary.bad_id, " on ", roster.describe({rank}), ", but an id is -1 or from 0 to ",
+             plan_.placement.experts - 1),
+        {rank});
   }
   plan_.most_tokens = static_cast<int>(summary.most_tokens);
   plan_.rows = static_cast<int>(summary.rows);
@@ -218,14 +229,15 @@ std::pair<at::Tensor, MaybeTensor> Routing::combine_backward(const at::Tensor& g
     if (y) {
       dots = allocate({Dispatch::dot_pieces(engine.geometry(), plan_, bytes), plan_.rows}, at::kFloat);
     }
-    const Dispatch::Arguments arguments{
-        .plan = plan_,
-        .row_bytes = bytes,
-        .tokens = data_of(tokens),
-        .rows = data_of(rows),
-        .scaling = {dtype_of(gradient), data_of<float>(row_weights), data_of(partners), bytes, data_of<float>(dots)}};
+    const Dispatch::Arguments arguments{.plan = plan_,
+                                        .row_bytes = bytes,
+                                        .tokens = data_of(tokens),
+                                        .rows = data_of(rows),
+                                        .scaling = {dtype_of(gradient), data_of<float>(row_weights),
+                                                    data_of(partners), bytes, data_of<float>(dots)}};
     engine.run(operation(Kind::kCombineBackward, gradient, 0),
-               weights ? Job(ScaledDispatch(engine.geometry(), arguments)) : Job(Dispatch(engine.geometry(), arguments)));
+               weights ? Job(ScaledDispatch(engine.geometry(), arguments))
+                       : Job(Dispatch(engine.geometry(), arguments)));
   });
   if (dots) {
     dots = dots->size(0) == 1 ? dots->squeeze(0) : dots->sum(0);

@@ -34,12 +34,12 @@ class Routing {
 
   // The gradients of x and topk_weights, from those of the rows and their weights.
   [[nodiscard]] std::pair<MaybeTensor, MaybeTensor> dispatch_backward(const MaybeTensor& rows,
-                                                                     const MaybeTensor& weights) const;
+                                                                      const MaybeTensor& weights) const;
 
   // The gradient of y and, given y, that of the weights.
   [[nodiscard]] std::pair<at::Tensor, MaybeTensor> combine_backward(const at::Tensor& gradient,
-                                                                   const MaybeTensor& weights,
-                                                                   const MaybeTensor& y) const;
+                                                                    const MaybeTensor& weights,
+                                                                    const MaybeTensor& y) const;
 
   [[nodiscard]] bool belongs_to(const Backend& backend, int experts) const {
     return backend_.get() == &backend && plan_.placement.experts == experts;

@@ -65,8 +65,7 @@ CROSSDOCK_SHARED T add_ordered(T& counter, std::type_identity_t<T> amount) {
 
 // Stores `value` if the word holds `expected`, and returns what it held.
 template <class T>
-CROSSDOCK_SHARED T replace_if(T& word, std::type_identity_t<T> expected,
-                              std::type_identity_t<T> value) {
+CROSSDOCK_SHARED T replace_if(T& word, std::type_identity_t<T> expected, std::type_identity_t<T> value) {
   LocalRef<T>(word).compare_exchange_strong(expected, value, order::memory_order_relaxed);
   return expected;
 }

@@ -27,12 +27,10 @@ struct Given {
 std::string trimmed(const std::string& raw) {
   const char* blanks = " \t\r\n";
   const size_t first = raw.find_first_not_of(blanks);
-  return first == std::string::npos ? ""
-                                    : raw.substr(first, raw.find_last_not_of(blanks) - first + 1);
+  return first == std::string::npos ? "" : raw.substr(first, raw.find_last_not_of(blanks) - first + 1);
 }
 
-std::optional<Given> find(const std::map<std::string, std::string>& options,
-                          const std::string& name) {
+std::optional<Given> find(const std::map<std::string, std::string>& options, const std::string& name) {
   Given given;
   if (const auto option = options.find(name); option != options.end()) {
     given.source = "Options." + name;
@@ -44,8 +42,7 @@ std::optional<Given> find(const std::map<std::string, std::string>& options,
     given.raw = variable != nullptr ? variable : "";
   }
   given.value = trimmed(given.raw);
-  std::ranges::transform(given.value, given.value.begin(),
-                         [](unsigned char c) { return std::tolower(c); });
+  std::ranges::transform(given.value, given.value.begin(), [](unsigned char c) { return std::tolower(c); });
   if (given.value.empty() || given.value == "auto") {
     return std::nullopt;
   }
@@ -62,8 +59,8 @@ T choose(const Given& given, const std::map<std::string, T>& choices, const char
 }
 
 uint64_t parse_window_size(const Given& given) {
-  static const std::map<std::string, int> shifts{{"", 0},     {"b", 0},  {"k", 10},  {"kb", 10},
-                                                 {"kib", 10}, {"m", 20}, {"mb", 20}, {"mib", 20},
+  static const std::map<std::string, int> shifts{{"", 0},     {"b", 0},   {"k", 10},  {"kb", 10},
+                                                 {"kib", 10}, {"m", 20},  {"mb", 20}, {"mib", 20},
                                                  {"g", 30},   {"gb", 30}, {"gib", 30}};
   double number = 0;
   const char* end = given.value.data() + given.value.size();
@@ -103,8 +100,8 @@ Settings read_settings(const std::map<std::string, std::string>& options) {
         "auto or 0");
   }
   if (const auto given = find(options, "on_error")) {
-    settings.on_error = choose<OnError>(
-        *given, {{"exit", OnError::kExit}, {"raise", OnError::kRaise}}, "exit or raise");
+    settings.on_error =
+        choose<OnError>(*given, {{"exit", OnError::kExit}, {"raise", OnError::kRaise}}, "exit or raise");
   }
   return settings;
 }

@@ -12,9 +12,8 @@ const char* look_up(Enum value, const std::array<const char*, kCount>& names) {
 }
 
 std::string describe_routed(const Signature& s) {
-  return text("routing ", s.routing, ", ", name(s.dtype), ", width ", s.elements, ", top-",
-              int{s.top_k}, " of ", s.experts, " experts",
-              (s.flags & kWeighted) != 0 ? ", weighted" : "",
+  return text("routing ", s.routing, ", ", name(s.dtype), ", width ", s.elements, ", top-", int{s.top_k},
+              " of ", s.experts, " experts", (s.flags & kWeighted) != 0 ? ", weighted" : "",
               (s.flags & kRowsNeedGrad) != 0 ? ", requires_grad" : "",
               (s.flags & kWeightsNeedGrad) != 0 ? ", weights with requires_grad" : "");
 }
@@ -48,21 +47,19 @@ Signature unpack(const Fingerprint& words) {
 }
 
 const char* name(Kind kind) {
-  return look_up(kind, std::array{"barrier", "all_reduce", "broadcast", "all_gather",
-                                  "reduce_scatter", "all_to_all", "reduce", "gather", "scatter",
-                                  "dispatch", "dispatch", "combine", "dispatch_backward",
-                                  "combine_backward"});
+  return look_up(kind, std::array{"barrier", "all_reduce", "broadcast", "all_gather", "reduce_scatter",
+                                  "all_to_all", "reduce", "gather", "scatter", "dispatch", "dispatch",
+                                  "combine", "dispatch_backward", "combine_backward"});
 }
 
 const char* name(DType dtype) {
-  return look_up(dtype, std::array{"another dtype", "float64", "float32", "float16", "bfloat16",
-                                   "int8", "uint8", "int16", "int32", "int64", "bool", "complex32",
-                                   "complex64", "complex128"});
+  return look_up(dtype,
+                 std::array{"another dtype", "float64", "float32", "float16", "bfloat16", "int8", "uint8",
+                            "int16", "int32", "int64", "bool", "complex32", "complex64", "complex128"});
 }
 
 const char* name(ReduceOp op) {
-  return look_up(op, std::array{"none", "sum", "avg", "product", "min", "max", "band", "bor",
-                                "bxor"});
+  return look_up(op, std::array{"none", "sum", "avg", "product", "min", "max", "band", "bor", "bxor"});
 }
 
 std::string describe(const Signature& signature) {
@@ -70,8 +67,7 @@ std::string describe(const Signature& signature) {
     return name(signature.kind);
   }
   return text(name(signature.kind), "(",
-              signature.kind >= Kind::kRoute ? describe_routed(signature)
-                                             : describe_collective(signature),
+              signature.kind >= Kind::kRoute ? describe_routed(signature) : describe_collective(signature),
               ")");
 }
 

@@ -69,10 +69,8 @@ using Fingerprint = std::array<uint64_t, kFingerprintWords>;
 
 constexpr Fingerprint pack(const Signature& s) {
   auto field = [](auto value, int shift) { return static_cast<uint64_t>(value) << shift; };
-  return {field(s.kind, 0) | field(s.dtype, 8) | field(s.op, 16) | field(s.flags, 24) |
-              field(s.root, 32),
-          s.elements, field(s.experts, 0) | field(s.top_k, 16) | field(s.routing & 0xffffff, 24),
-          0};
+  return {field(s.kind, 0) | field(s.dtype, 8) | field(s.op, 16) | field(s.flags, 24) | field(s.root, 32),
+          s.elements, field(s.experts, 0) | field(s.top_k, 16) | field(s.routing & 0xffffff, 24), 0};
 }
 
 Signature unpack(const Fingerprint& words);

@@ -8,10 +8,9 @@ Error explain_mismatch(const Fault& fault, const Roster& roster, const std::stri
   const std::string peer = roster.describe({fault.peer});
   const std::string mine = describe(unpack(fault.expected));
   const std::string theirs = describe(unpack(fault.found));
-  const std::string sides =
-      mine != theirs ? text(me, " called ", mine, ", but ", peer, " called ", theirs)
-                     : text("in ", mine, ", ", me, " expects ", fault.expected.back(),
-                            " bytes from ", peer, ", which sends ", fault.found.back());
+  const std::string sides = mine != theirs ? text(me, " called ", mine, ", but ", peer, " called ", theirs)
+                                           : text("in ", mine, ", ", me, " expects ", fault.expected.back(),
+                                                  " bytes from ", peer, ", which sends ", fault.found.back());
   return roster.error(text("ranks disagree on ", where, ": ", sides),
                       {lesser(roster.rank, fault.peer), greater(roster.rank, fault.peer)});
 }
@@ -27,9 +26,9 @@ Error explain_timeout(const Fault& fault, const Roster& roster, const std::strin
   if (late.empty()) {
     late.push_back(fault.peer);
   }
-  return roster.error(text(roster.describe(late), verb, what, " within ",
-                           static_cast<double>(fault.timeout_ns) / 1e9, " s"),
-                      late);
+  return roster.error(
+      text(roster.describe(late), verb, what, " within ", static_cast<double>(fault.timeout_ns) / 1e9, " s"),
+      late);
 }
 
 }  // namespace
@@ -43,9 +42,9 @@ Error explain(const Fault& fault, const Roster& roster) {
     case Cause::kTimeout:
       return explain_timeout(fault, roster, what);
     case Cause::kDeparted:
-      return roster.error(text(roster.describe({fault.peer}), " exited or left the group while ",
-                               what, " needed it"),
-                          {fault.peer});
+      return roster.error(
+          text(roster.describe({fault.peer}), " exited or left the group while ", what, " needed it"),
+          {fault.peer});
     case Cause::kOverlap:
       return roster.error(text(what, " ran on ", roster.describe({roster.rank}),
                                " while another operation of the group was running; order a CUDA "

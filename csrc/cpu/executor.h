@@ -107,8 +107,8 @@ class Executor : public ExecutorBase {
         gathered[i] = weights[batch().index[(row * shape.fan) + i]];
       }
       if (batch().row[row] != nullptr) {
-        cpu::reduce(batch().row[row], links(shape, row),
-                    weights != nullptr ? gathered.data() : nullptr, shape.bytes, reduction);
+        cpu::reduce(batch().row[row], links(shape, row), weights != nullptr ? gathered.data() : nullptr,
+                    shape.bytes, reduction);
       }
     }
   }

@@ -21,8 +21,8 @@ namespace {
 constexpr size_t kBlock = 512;
 
 template <class Reducer>
-CROSSDOCK_VECTORISED void reduce_as(std::byte* to, std::span<std::byte* const> inputs,
-                                    const float* weights, size_t bytes, bool average) {
+CROSSDOCK_VECTORISED void reduce_as(std::byte* to, std::span<std::byte* const> inputs, const float* weights,
+                                    size_t bytes, bool average) {
   using Value = typename Reducer::Value;
   using Wide = typename Reducer::Wide;
   const size_t elements = bytes / sizeof(Value);
@@ -111,8 +111,8 @@ float dot(const std::byte* a, const std::byte* b, size_t bytes, DType dtype) {
   float result = 0;
   with_row_summer(dtype, [&](auto reducer) {
     using Value = typename decltype(reducer)::Value;
-    result = dot_as(reinterpret_cast<const Value*>(a), reinterpret_cast<const Value*>(b),
-                    bytes / sizeof(Value));
+    result =
+        dot_as(reinterpret_cast<const Value*>(a), reinterpret_cast<const Value*>(b), bytes / sizeof(Value));
   });
   return result;
 }

@@ -1,6 +1,11 @@
 #include "cpu/worker.h"
 
 namespace crossdock::cpu {
+namespace {
+
+thread_local const Worker* worker_of_this_thread = nullptr;
+
+}  // namespace
 
 Worker::Turn::Turn(Worker& worker, uint64_t number) : worker_(worker) {
   std::unique_lock lock(worker.mutex_);
@@ -27,7 +32,7 @@ void Worker::stop() {
 uint64_t Worker::take_number() {
   std::unique_lock lock(mutex_);
   // A callback that calls the group holds up the very thread that must run the earlier calls.
-  while (thread_.get_id() == std::this_thread::get_id() && !queue_.empty()) {
+  while (worker_of_this_thread == this && !queue_.empty()) {
     serve_one(lock);
   }
   return next_number_++;
@@ -43,6 +48,7 @@ void Worker::post(std::function<void()> call, std::function<void()> afterwards) 
 }
 
 void Worker::serve() {
+  worker_of_this_thread = this;
   std::unique_lock lock(mutex_);
   for (;;) {
     posted_.wait(lock, [&] { return !queue_.empty() || thread_.get_id() != std::this_thread::get_id(); });

@@ -45,7 +45,8 @@ class Block : public KernelExecutor {
                                  Reduction reduction) {
     for (uint32_t at = lane() * kVector; at < bytes; at += width() * kVector) {
       const uint4 result = reduce_vector({scratch() + at, count, pitch, nullptr, false}, reduction);
-      store_vector(to + at, result, bytes - at, bytes - at >= kVector && is_aligned(to, kVector), ptx::evict_normal());
+      store_vector(to + at, result, bytes - at, bytes - at >= kVector && is_aligned(to, kVector),
+                   ptx::evict_normal());
     }
     sync();
   }

@@ -38,8 +38,7 @@ void copy_and_wait(void* to, const void* from, size_t bytes, cudaStream_t stream
 }  // namespace
 
 Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cudaStream_t stream)
-    : stream_(stream),
-      ending_(settings.on_error == OnError::kExit ? Ending::kHold : Ending::kPoison) {
+    : stream_(stream), ending_(settings.on_error == OnError::kExit ? Ending::kHold : Ending::kPoison) {
   Mesh mesh(meeting);
   Seat seat{};
   mesh.require([&] {
@@ -84,18 +83,21 @@ bool Engine::try_gpu_windows(Mesh& mesh, uint64_t bytes, int device) {
   const uint64_t probe = mesh.gather(host_nanoseconds())[0];
   mesh.require([&] {
     for (const uint64_t half : {0, 1}) {
-      CROSSDOCK_CUDA_CALL(cudaMemsetAsync, first + layout.half(rank, half), 0, layout.control_bytes(), stream_);
+      CROSSDOCK_CUDA_CALL(cudaMemsetAsync, first + layout.half(rank, half), 0, layout.control_bytes(),
+                          stream_);
     }
     launch_probe(first, bytes, layout.ranks(), rank, layout.payload(), probe, stream_);
     CROSSDOCK_CUDA_CALL(cudaStreamSynchronize, stream_);
   });
   const bool lost = mesh.attempt([&] {
-    std::vector<uint64_t> seen(layout.ranks());
-    copy_and_wait(seen.data(), first + layout.half(rank, 0) + layout.payload(), seen.size() * sizeof probe, stream_);
-    if (std::ranges::count(seen, probe) != layout.ranks()) {
-      throw Error("a peer's write was lost");
-    }
-  }).has_value();
+                          std::vector<uint64_t> seen(layout.ranks());
+                          copy_and_wait(seen.data(), first + layout.half(rank, 0) + layout.payload(),
+                                        seen.size() * sizeof probe, stream_);
+                          if (std::ranges::count(seen, probe) != layout.ranks()) {
+                            throw Error("a peer's write was lost");
+                          }
+                        })
+                        .has_value();
   if (!lost) {
     windows_ = *windows;
   }
@@ -105,6 +107,10 @@ bool Engine::try_gpu_windows(Mesh& mesh, uint64_t bytes, int device) {
 void Engine::run(const Operation& operation, const Job& job) {
   monitor_->check();
   const bool host_waits = std::holds_alternative<Route>(job);
+  if (host_waits && capture_of(stream_) != 0) {
+    throw std::runtime_error(
+        "dispatch cannot be captured in a CUDA graph, because it reads back its number of rows");
+  }
   Context context = context_for(operation, host_waits ? Ending::kReport : ending_);
   Span* table = tables_.get();
   for (Spans* spans : {&context.sent, &context.received}) {

@@ -32,8 +32,8 @@ __device__ __noinline__ void end_in_failure(const Context& context, const Algori
 
 // Every thread of the block. `entry` is thread 0's.
 template <class Algorithm>
-__device__ __forceinline__ void conclude(const Context& context, const Algorithm& job,
-                                         const Entry& entry, uint64_t peer_bytes_sent) {
+__device__ __forceinline__ void conclude(const Context& context, const Algorithm& job, const Entry& entry,
+                                         uint64_t peer_bytes_sent) {
   if (__any_sync(kWholeWarp, peer_bytes_sent != 0)) {
     peer_bytes_sent = warp_sum(peer_bytes_sent);
     if (threadIdx.x % kWarp == 0) {
@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(Block::kMostThreads, 1)
 // The block's last warp is the signaller, and the others form teams.
 template <class Algorithm>
 __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 1)
-    team_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job, bool bulk_copies) {
+    team_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job,
+                bool bulk_copies) {
   extern __shared__ TeamMemory memories[];
   __shared__ Signaller signaller;
   __shared__ Entry entry;
@@ -140,7 +141,8 @@ cudaFuncAttributes load(Kernel kernel) {
 template <class... Algorithms>
 int load_team_kernels(size_t shared_bytes, std::variant<Direct, Algorithms...>* /*job*/) {
   const size_t fixed = std::max({load(team_kernel<Algorithms>).sharedSizeBytes...});
-  const int teams = lesser(static_cast<int>((shared_bytes - fixed) / sizeof(TeamMemory)), Team::kMostPerBlock);
+  const int teams =
+      lesser(static_cast<int>((shared_bytes - fixed) / sizeof(TeamMemory)), Team::kMostPerBlock);
   (CROSSDOCK_CUDA_CALL(cudaFuncSetAttribute, team_kernel<Algorithms>,
                        cudaFuncAttributeMaxDynamicSharedMemorySize, teams * sizeof(TeamMemory)),
    ...);
@@ -155,12 +157,13 @@ int load_kernels(const cudaDeviceProp& gpu) {
   if (loaded != cudaSuccess && loaded != cudaErrorMemoryAllocation) {
     cudaGetLastError();
     const std::string found = text(gpu.major, ".", gpu.minor);
-    const std::string remedy =
-        gpu.major < 8 ? "which is older than the 8.0 that it needs."
-                      : text("so reinstall it from source with TORCH_CUDA_ARCH_LIST=", found,
-                             " pip install --force-reinstall --no-cache-dir.");
+    const std::string remedy = gpu.major < 8
+                                   ? "which is older than the 8.0 that it needs."
+                                   : text("so reinstall it from source with TORCH_CUDA_ARCH_LIST=", found,
+                                          " pip install --force-reinstall --no-cache-dir.");
     throw Error(text("Crossdock was built for the GPU architectures ", CROSSDOCK_ARCHITECTURES,
-                     " and cannot run (", cudaGetErrorString(loaded), ") on this GPU of ", found, ", ", remedy));
+                     " and cannot run (", cudaGetErrorString(loaded), ") on this GPU of ", found, ", ",
+                     remedy));
   }
   load(direct_kernel);
   load(upload_kernel);

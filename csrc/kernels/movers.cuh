@@ -29,7 +29,8 @@ __device__ __forceinline__ void discard(const std::byte* data, uint32_t bytes) {
 
 // Calls `visit(row, link)` for each link of some rows, in order.
 template <class Visit>
-__device__ __forceinline__ void for_links(const Batch& batch, int fan, int first_row, int end_row, Visit visit) {
+__device__ __forceinline__ void for_links(const Batch& batch, int fan, int first_row, int end_row,
+                                          Visit visit) {
 #pragma unroll 1
   for (int row = first_row; row < end_row; ++row) {
     const int end = (row * fan) + batch.count[row];

@@ -83,12 +83,11 @@ __device__ __forceinline__ void await_async_loads() { asm volatile("cp.async.wai
 // that happened before it; a barrier or an acquire alone does not. Naming no state space would mean the
 // same, but compiles to a fence of the whole GPU.
 __device__ __forceinline__ void fence_before_bulk() {
-  CROSSDOCK_HOPPER_ASM("fence.proxy.async.global; fence.proxy.async.shared::cta;" ::: "memory");
+  CROSSDOCK_HOPPER_ASM("fence.proxy.async.global; fence.proxy.async.shared::cta;" :: : "memory");
 }
 
 __device__ __forceinline__ void init_arrivals(uint64_t& arrivals) {
-  CROSSDOCK_HOPPER_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&arrivals))
-                       : "memory");
+  CROSSDOCK_HOPPER_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&arrivals)) : "memory");
 }
 
 __device__ __forceinline__ void bulk_load(std::byte* to, const std::byte* from, uint32_t bytes,
@@ -96,16 +95,14 @@ __device__ __forceinline__ void bulk_load(std::byte* to, const std::byte* from, 
   CROSSDOCK_HOPPER_ASM(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&arrivals)), "l"(policy)
-      : "memory");
+      "l"(from), "r"(bytes), "r"(shared_address(&arrivals)), "l"(policy) : "memory");
 }
 
 // Ends the phase once `bytes` have been loaded, whether the loads began before this or after.
 __device__ __forceinline__ void expect_bytes(uint64_t& arrivals, uint32_t bytes) {
   CROSSDOCK_HOPPER_ASM(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&arrivals)),
-      "r"(bytes)
-      : "memory");
+      "r"(bytes) : "memory");
 }
 
 // Needs no deadline: the loads depend on no peer.
@@ -113,10 +110,8 @@ __device__ __forceinline__ void await_bulk_loads(uint64_t& arrivals, uint32_t ph
   for (uint32_t done = 0; done == 0;) {
     CROSSDOCK_HOPPER_ASM(
         "{ .reg .pred over; mbarrier.try_wait.parity.shared::cta.b64 over, [%1], %2;"
-        "selp.u32 %0, 1, 0, over; }"
-        : "=r"(done)
-        : "r"(shared_address(&arrivals)), "r"(phase)
-        : "memory");
+        "selp.u32 %0, 1, 0, over; }" : "=r"(done) : "r"(shared_address(&arrivals)),
+        "r"(phase) : "memory");
   }
 }
 
@@ -125,17 +120,16 @@ __device__ __forceinline__ void bulk_store(std::byte* to, const std::byte* from,
   CROSSDOCK_HOPPER_ASM(
       "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
       "cp.async.bulk.commit_group;" ::"l"(to),
-      "r"(shared_address(from)), "r"(bytes), "l"(policy)
-      : "memory");
+      "r"(shared_address(from)), "r"(bytes), "l"(policy) : "memory");
 }
 
 // Both wait for this thread's bulk stores: to have read their source, and to have ended.
 __device__ __forceinline__ void await_bulk_store_reads() {
-  CROSSDOCK_HOPPER_ASM("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  CROSSDOCK_HOPPER_ASM("cp.async.bulk.wait_group.read 0;" :: : "memory");
 }
 
 __device__ __forceinline__ void await_bulk_stores() {
-  CROSSDOCK_HOPPER_ASM("cp.async.bulk.wait_group 0;" ::: "memory");
+  CROSSDOCK_HOPPER_ASM("cp.async.bulk.wait_group 0;" :: : "memory");
 }
 
 }  // namespace crossdock::gpu::ptx

@@ -13,7 +13,8 @@ __device__ __forceinline__ uint32_t tile_for(uint32_t bytes, int inputs) {
     return padded;
   }
   // Exact for such small numbers, and far shorter than an integer division.
-  const uint32_t widest = kSector * static_cast<uint32_t>(__fdividef((Stage::kBytes / kSector) + 0.5F, inputs));
+  const uint32_t widest =
+      kSector * static_cast<uint32_t>(__fdividef((Stage::kBytes / kSector) + 0.5F, inputs));
   return widest >= 8 * Layout::kLine ? round_down(widest, Layout::kLine) : widest;
 }
 
@@ -77,14 +78,16 @@ __device__ __forceinline__ void reduce_staged(Stage& stage, Shape shape, RowGrou
       // A segment may reach past the row, but never past the team's memory.
       std::array<uint4, Reduce::kAtOnce> results{};
       if (count > 0) {
-        results = reduce({staged + at, count, pitch, weights != nullptr ? weights + (row * shape.fan) : nullptr, false});
+        results = reduce(
+            {staged + at, count, pitch, weights != nullptr ? weights + (row * shape.fan) : nullptr, false});
       }
 #pragma unroll
       for (int i = 0; i < Reduce::kAtOnce; ++i) {
         if (const uint32_t offset = at + (i * kWarp * kVector); offset < bytes) {
           store_vector(to + column + offset, results[i], bytes - offset, shape.aligned, policy);
           if (mirror != nullptr) {
-            store_vector(mirror + column + offset, results[i], bytes - offset, shape.aligned, ptx::evict_first());
+            store_vector(mirror + column + offset, results[i], bytes - offset, shape.aligned,
+                         ptx::evict_first());
           }
         }
       }
@@ -96,8 +99,8 @@ __device__ __forceinline__ void reduce_staged(Stage& stage, Shape shape, RowGrou
 
 // Weights, if any, replace the batch's indices.
 template <class Reduce>
-__device__ __forceinline__ void reduce_rows(Stage& stage, Shape shape, const float* weights, std::byte* mirror,
-                                            Flow flow, Reduce reduce) {
+__device__ __forceinline__ void reduce_rows(Stage& stage, Shape shape, const float* weights,
+                                            std::byte* mirror, Flow flow, Reduce reduce) {
   Batch& batch = stage.memory().batch;
   auto* link_weights = weights != nullptr ? reinterpret_cast<float*>(batch.index.data()) : nullptr;
   Stage::sync();
@@ -120,7 +123,8 @@ __device__ __forceinline__ void reduce_rows(Stage& stage, Shape shape, const flo
         });
         // On the last lanes, while the first starts the loads.
 #pragma unroll 1
-        for (int link = kTeamThreads - 1 - Stage::lane(); weights != nullptr && link < shape.rows * shape.fan; link += kTeamThreads) {
+        for (int link = kTeamThreads - 1 - Stage::lane(); weights != nullptr && link < shape.rows * shape.fan;
+             link += kTeamThreads) {
           link_weights[link] = weights[batch.index[link]];
         }
         weights = nullptr;
@@ -131,7 +135,8 @@ __device__ __forceinline__ void reduce_rows(Stage& stage, Shape shape, const flo
           });
         }
       }
-      reduce_staged(stage, shape, group, column, bytes, tile, link_weights, mirror, write_policy(flow.to), reduce);
+      reduce_staged(stage, shape, group, column, bytes, tile, link_weights, mirror, write_policy(flow.to),
+                    reduce);
     }
   }
   Stage::sync();

@@ -38,9 +38,7 @@ class Signaller {
     BlockRef<uint32_t>(box.count).store(peers.count, cuda::memory_order_release);
   }
 
-  __device__ void finish_team() {
-    BlockRef<int>(teams_done_).fetch_add(1, cuda::memory_order_release);
-  }
+  __device__ void finish_team() { BlockRef<int>(teams_done_).fetch_add(1, cuda::memory_order_release); }
 
   // The signalling warp, until all teams have finished. Each lane serves one box.
   __device__ void serve(const ExecutorBase& ex, int teams) {

@@ -33,13 +33,14 @@ __device__ __forceinline__ uint32_t stage_rows(Stage& stage, Shape shape) {
   const int row = Stage::lane() % kWarp;
   const uint32_t wanted = __ballot_sync(kWholeWarp, row < shape.rows && batch.count[row] > 0);
   if (wanted != 0) {
-    stage.begin_load(__popc(wanted), shape.bytes, shape.aligned && shape.bytes > 0, read_policy(Place::kRing), [&](auto load) {
+    stage.begin_load(__popc(wanted), shape.bytes, shape.aligned && shape.bytes > 0, read_policy(Place::kRing),
+                     [&](auto load) {
 #pragma unroll 1
-      for (uint32_t left = wanted; left != 0; left &= left - 1) {
-        const int next = __ffs(static_cast<int>(left)) - 1;
-        load(next * pitch, batch.row[next]);
-      }
-    });
+                       for (uint32_t left = wanted; left != 0; left &= left - 1) {
+                         const int next = __ffs(static_cast<int>(left)) - 1;
+                         load(next * pitch, batch.row[next]);
+                       }
+                     });
     stage.end_load();
   }
   return pitch;
@@ -108,8 +109,9 @@ __device__ __forceinline__ void scale_and_dot(Stage& stage, Shape shape, const S
     const std::byte* partner = scaling.dots != nullptr ? scaling.partners + (index * scaling.pitch) : nullptr;
     const std::byte* staged = stage.data() + (row * pitch);
     const float weight = scaling.weights[index];
-    const float dot = warp_sum(shape.aligned ? scale_row<Reducer, true>(batch.link[link], staged, partner, shape.bytes, weight)
-                                             : scale_row<Reducer, false>(batch.link[link], staged, partner, shape.bytes, weight));
+    const float dot = warp_sum(
+        shape.aligned ? scale_row<Reducer, true>(batch.link[link], staged, partner, shape.bytes, weight)
+                      : scale_row<Reducer, false>(batch.link[link], staged, partner, shape.bytes, weight));
     if (scaling.dots != nullptr && Stage::lane() % kWarp == 0) {
       scaling.dots[index] = dot;
     }

@@ -53,10 +53,13 @@ class Stage {
   // Calls `each(load)`, which calls `load(offset, from)` `count` times, to start loading `bytes` each time.
   // `aligned`: all of the addresses and `bytes` are multiples of a vector.
   template <class Each>
-  __device__ __forceinline__ void begin_load(int count, uint32_t bytes, bool aligned, uint64_t policy, Each each) {
+  __device__ __forceinline__ void begin_load(int count, uint32_t bytes, bool aligned, uint64_t policy,
+                                             Each each) {
     in_bulk_ = bulk() && aligned;
     if (!in_bulk_) {
-      each([&](uint32_t offset, const std::byte* from) { load_by_vectors(data() + offset, from, bytes, policy); });
+      each([&](uint32_t offset, const std::byte* from) {
+        load_by_vectors(data() + offset, from, bytes, policy);
+      });
     } else if (lane() == 0) {
       ptx::fence_before_bulk();
       ptx::expect_bytes(memory_.arrivals, count * bytes);
@@ -103,8 +106,8 @@ class Stage {
  private:
   [[nodiscard]] __device__ bool bulk() const { return ptx::kHasBulkCopies && bulk_; }
 
-  __device__ __noinline__ static void load_by_vectors(std::byte* to, const std::byte* from,
-                                                         uint32_t bytes, uint64_t policy) {
+  __device__ __noinline__ static void load_by_vectors(std::byte* to, const std::byte* from, uint32_t bytes,
+                                                      uint64_t policy) {
 #pragma unroll 1
     for (uint32_t at = lane() * kVector; at < bytes; at += kTeamThreads * kVector) {
       if (at + kVector <= bytes && is_aligned(from, kVector)) {

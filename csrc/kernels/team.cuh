@@ -84,9 +84,8 @@ class Team : public KernelExecutor {
   }
 
   __device__ __forceinline__ void scale_and_dot(Shape shape, const Scaling& scaling) {
-    with_row_summer(scaling.dtype, [&](auto reducer) {
-      gpu::scale_and_dot<decltype(reducer)>(stage_, shape, scaling);
-    });
+    with_row_summer(scaling.dtype,
+                    [&](auto reducer) { gpu::scale_and_dot<decltype(reducer)>(stage_, shape, scaling); });
   }
 
   __device__ void finish() {

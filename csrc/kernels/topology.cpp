@@ -18,8 +18,7 @@ int sm_budget(std::span<const Seat> seats, int rank) {
   constexpr int kMostByDefault = 32;
   const Seat& seat = seats[rank];
   const int share = seat.sms / (kConcurrentOperations * sharers(seats, seat));
-  return seat.wanted_sms > 0 ? lesser(seat.wanted_sms, seat.sms)
-                             : std::clamp(share, 1, kMostByDefault);
+  return seat.wanted_sms > 0 ? lesser(seat.wanted_sms, seat.sms) : std::clamp(share, 1, kMostByDefault);
 }
 
 Geometry geometry_for(std::span<const Seat> seats, uint64_t window_bytes, bool in_host_memory,

@@ -8,7 +8,8 @@ namespace crossdock::gpu {
 
 inline constexpr uint32_t kVector = kVectorBytes;
 
-// Up to sixteen bytes, and zeros after them. Reads whole aligned words, so up to three bytes on either side, and shifts them into place.
+// Up to sixteen bytes, and zeros after them. Reads whole aligned words, so up to three bytes on either side,
+// and shifts them into place.
 inline __device__ __noinline__ uint4 load_misaligned(const std::byte* from, uint32_t bytes) {
   const uint32_t skew = reinterpret_cast<uintptr_t>(from) % 4;
   const auto* first = reinterpret_cast<const uint32_t*>(from - skew);

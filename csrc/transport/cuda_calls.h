@@ -34,7 +34,14 @@ inline void check_driver(CUresult result, const char* what) {
 }
 
 #define CROSSDOCK_CUDA_CALL(name, ...) ::crossdock::check_cuda(name(__VA_ARGS__), #name)
-#define CROSSDOCK_DRIVER_CALL(name, ...) \
-  ::crossdock::check_driver(CROSSDOCK_DRIVER(name)(__VA_ARGS__), #name)
+#define CROSSDOCK_DRIVER_CALL(name, ...) ::crossdock::check_driver(CROSSDOCK_DRIVER(name)(__VA_ARGS__), #name)
+
+// Zero for a stream that is not being captured into a graph.
+inline uint64_t capture_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  CROSSDOCK_CUDA_CALL(cudaStreamGetCaptureInfo, stream, &status, &id);
+  return status == cudaStreamCaptureStatusNone ? 0 : id;
+}
 
 }  // namespace crossdock

@@ -95,8 +95,7 @@ std::optional<Windows> share_gpu_windows(Mesh& mesh, uint64_t bytes, int device)
       Allocation theirs;
       if (rank != mesh.roster().rank) {
         CROSSDOCK_DRIVER_CALL(cuMemImportFromShareableHandle, &theirs.handle,
-                              reinterpret_cast<void*>(intptr_t{shared[rank].attachment.get()}),
-                              kHandleType);
+                              reinterpret_cast<void*>(intptr_t{shared[rank].attachment.get()}), kHandleType);
       }
       range->append(rank == mesh.roster().rank ? mine : theirs, properties.location);
     }

@@ -23,8 +23,7 @@ class Layout {
       : half_bytes_(static_cast<uint32_t>(window_bytes / 2)),
         ranks_(ranks),
         max_depth_(lesser(kDeepest, half_bytes_ / kOverheadShare / (ranks * kFlagRows * kWord))),
-        direct_bytes_(
-            round_down(lesser(direct_bytes, half_bytes_ / kOverheadShare / (ranks * 2)), 16)),
+        direct_bytes_(round_down(lesser(direct_bytes, half_bytes_ / kOverheadShare / (ranks * 2)), 16)),
         packets_(round_up(flag(FlagRow::kCount, 0, 0), kLine)),
         payload_(round_up(packets(ranks), kLine)) {}
 

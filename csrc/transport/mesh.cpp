@@ -17,9 +17,7 @@ struct Card {
   std::string address;
   std::string host;
 
-  [[nodiscard]] std::string print() const {
-    return text(version, "\n", machine, "\n", address, "\n", host);
-  }
+  [[nodiscard]] std::string print() const { return text(version, "\n", machine, "\n", address, "\n", host); }
 
   static Card parse(const std::string& printed) {
     Card card;
@@ -102,8 +100,8 @@ std::vector<std::string> Mesh::meet(const std::string& address) {
   }
   for (int rank = 1; rank < roster().size(); ++rank) {
     if (cards[rank].version != cards[0].version) {
-      throw roster().error(text(roster().describe({0, rank}), " run Crossdock ", cards[0].version,
-                                " and ", cards[rank].version),
+      throw roster().error(text(roster().describe({0, rank}), " run Crossdock ", cards[0].version, " and ",
+                                cards[rank].version),
                            {0, rank});
     }
     if (cards[rank].machine != cards[0].machine) {
@@ -158,18 +156,17 @@ void Mesh::wait_for(const std::function<std::vector<int>()>& missing) {
       throw roster().error("the group was aborted", {roster().rank});
     }
     if (late) {
-      throw roster().error(
-          text(roster().describe(ranks), " did not join the group's first operation within ",
-               std::chrono::duration<double>(meeting_.timeout).count(), " s"),
-          ranks);
+      throw roster().error(text(roster().describe(ranks), " did not join the group's first operation within ",
+                                std::chrono::duration<double>(meeting_.timeout).count(), " s"),
+                           ranks);
     }
   }
 }
 
 Error Mesh::left(int peer) const {
-  return roster().error(text(roster().describe({peer}),
-                             " exited, gave up or runs as another user, so no window was made"),
-                        {peer});
+  return roster().error(
+      text(roster().describe({peer}), " exited, gave up or runs as another user, so no window was made"),
+      {peer});
 }
 
 std::vector<Message> Mesh::exchange(const std::string& bytes, int attachment) {
@@ -215,8 +212,7 @@ std::optional<Error> Mesh::attempt(const std::function<void()>& step) {
   if (failed.empty()) {
     return std::nullopt;
   }
-  return roster().error(
-      text("on ", roster().describe({failed[0]}), ", ", problems[failed[0]].bytes), failed);
+  return roster().error(text("on ", roster().describe({failed[0]}), ", ", problems[failed[0]].bytes), failed);
 }
 
 void Mesh::require(const std::function<void()>& step) {

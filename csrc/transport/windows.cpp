@@ -19,8 +19,8 @@ uint64_t agree_on_window_bytes(Mesh& mesh, uint64_t wanted, uint64_t fallback) {
   for (int rank = 1; rank < mesh.roster().size(); ++rank) {
     if (sizes[rank] != sizes[0]) {
       throw mesh.roster().error(
-          text(mesh.roster().describe({0, rank}), " ask for windows of ", sizes[0], " and ",
-               sizes[rank], " bytes; give all ranks the same CROSSDOCK_WINDOW_SIZE"),
+          text(mesh.roster().describe({0, rank}), " ask for windows of ", sizes[0], " and ", sizes[rank],
+               " bytes; give all ranks the same CROSSDOCK_WINDOW_SIZE"),
           {0, rank});
     }
   }
@@ -49,8 +49,8 @@ Windows share_host_windows(Mesh& mesh, uint64_t bytes) {
     windows.first.reset(map(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1),
                         [total](std::byte* first) { munmap(first, total); });
     for (size_t rank = 0; rank < shared.size(); ++rank) {
-      map(windows.first.get() + (rank * bytes), bytes, PROT_READ | PROT_WRITE,
-          MAP_SHARED | MAP_FIXED, shared[rank].attachment.get());
+      map(windows.first.get() + (rank * bytes), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+          shared[rank].attachment.get());
     }
   });
   return windows;

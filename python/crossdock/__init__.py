@@ -1,6 +1,7 @@
 """One torch.distributed backend for objects, tensors and mixture-of-experts dispatch and combine."""
 
 import _crossdock_plugin
+
 from crossdock import _fit
 
 _fit.check_torch()
@@ -10,4 +11,15 @@ from crossdock._error import Error  # noqa: E402
 from crossdock._expert_parallel import ExpertParallel, Routed  # noqa: E402
 from crossdock._group import Options, Stats, check, init, release, reserve, stats  # noqa: E402
 
-__all__ = ["Error", "ExpertParallel", "Options", "Routed", "Stats", "check", "init", "release", "reserve", "stats"]
+__all__ = [
+    "Error",
+    "ExpertParallel",
+    "Options",
+    "Routed",
+    "Stats",
+    "check",
+    "init",
+    "release",
+    "reserve",
+    "stats",
+]

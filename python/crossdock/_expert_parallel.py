@@ -31,7 +31,9 @@ class _Dispatch(torch.autograd.Function):
     """Ties results that dispatch has already computed to its inputs."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, topk_weights: Tensor | None, routed: Routed) -> tuple[Tensor | None, ...]:
+    def forward(
+        ctx: Any, x: Tensor, topk_weights: Tensor | None, routed: Routed
+    ) -> tuple[Tensor | None, ...]:
         ctx.routing = routed._routing
         unneeded = zip((routed.x, routed.weights), ctx.needs_input_grad, strict=False)
         ctx.mark_non_differentiable(*(out for out, needed in unneeded if out is not None and not needed))
@@ -42,7 +44,9 @@ class _Dispatch(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, rows: Tensor | None, weights: Tensor | None, _link: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, rows: Tensor | None, weights: Tensor | None, _link: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         shape, dtype, device = ctx.rows
         if ctx.needs_input_grad[0] and rows is None:
             rows = torch.zeros(shape, dtype=dtype, device=device)
@@ -53,7 +57,9 @@ class _Dispatch(torch.autograd.Function):
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, weights: Tensor | None, _link: Tensor | None, routing: _native.Routing) -> Tensor:
+    def forward(
+        ctx: Any, y: Tensor, weights: Tensor | None, _link: Tensor | None, routing: _native.Routing
+    ) -> Tensor:
         ctx.routing = routing
         ctx.save_for_backward(weights, y if ctx.needs_input_grad[1] else None)
         return routing.combine(y, weights, True)
@@ -97,7 +103,9 @@ class ExpertParallel:
         self.group = group
         self._backend = backend_of(group)
         rank, ranks = self._backend.rank(), self._backend.size()
-        self.local_experts = range(*(_native.first_expert(self.num_experts, ranks, r) for r in (rank, rank + 1)))
+        self.local_experts = range(
+            *(_native.first_expert(self.num_experts, ranks, r) for r in (rank, rank + 1))
+        )
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ExpertParallel":
         """It holds no state of its own, so a copy of a model can share it."""
@@ -107,7 +115,9 @@ class ExpertParallel:
         """Takes x as [tokens, hidden], and ids and weights as [tokens, k]. An id of -1 selects nothing."""
         weights = _as_float32("topk_weights", topk_weights)
         needs = _needs_grad(_tensor("x", x)), _needs_grad(weights)
-        routing, *results = _native.dispatch(self._backend, self.num_experts, x, _tensor("topk_ids", topk_ids), weights, *needs)
+        routing, *results = _native.dispatch(
+            self._backend, self.num_experts, x, _tensor("topk_ids", topk_ids), weights, *needs
+        )
         routed = Routed(*results, routing, None)
         if any(needs):
             routed.x, routed.weights, routed._link = _Dispatch.apply(x, weights, routed)

@@ -123,4 +123,6 @@ def check(group: dist.ProcessGroup | None = None) -> None:
 def stats(group: dist.ProcessGroup | None = None) -> Stats:
     """This rank's largest window and its traffic so far. Waits for the group's queued work."""
     window_bytes, peer_bytes_sent = backend_of(group).stats()
-    return Stats(window_bytes=window_bytes, peer_bytes_sent=peer_bytes_sent, network_bytes_sent=0, network=None)
+    return Stats(
+        window_bytes=window_bytes, peer_bytes_sent=peer_bytes_sent, network_bytes_sent=0, network=None
+    )

@@ -59,7 +59,8 @@ struct Rank {
   void broadcast(size_t length, int step) const {
     const int root = step % ranks;
     Values values = message(me, 0, length, step);
-    run(Kind::kBroadcast, me == root ? Spans{span_of(values)} : Spans{}, {.first = span_of(values), .only = root});
+    run(Kind::kBroadcast, me == root ? Spans{span_of(values)} : Spans{},
+        {.first = span_of(values), .only = root});
     expect(values == message(root, 0, length, step), "broadcast's result");
   }
 
@@ -79,7 +80,9 @@ struct Rank {
   }
 
   void all_to_all(size_t length, int step) const {
-    auto between = [&](int from, int to) { return std::array<size_t, 3>{length, 0, 5}[(from + (2 * to) + step) % 3]; };
+    auto between = [&](int from, int to) {
+      return std::array<size_t, 3>{length, 0, 5}[(from + (2 * to) + step) % 3];
+    };
     const Messages in(ranks, [&](int peer) { return message(me, peer, between(me, peer), step); });
     const Messages out(ranks, [&](int peer) { return Values(between(peer, me)); });
     run(Kind::kAllToAll, in.spans(), out.spans());

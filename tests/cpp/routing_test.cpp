@@ -18,7 +18,8 @@ struct Problem {
   [[nodiscard]] std::vector<int32_t> ids(int rank) const {
     std::minstd_rand random(rank + 1);
     std::vector<int32_t> ids(size_t{1} * tokens(rank) * top_k);
-    std::ranges::generate(ids, [&] { return one_expert ? 0 : static_cast<int>(random() % (experts + 1)) - 1; });
+    std::ranges::generate(ids,
+                          [&] { return one_expert ? 0 : static_cast<int>(random() % (experts + 1)) - 1; });
     return ids;
   }
 
@@ -41,7 +42,9 @@ class Layer {
         ids_(problem.ids(me)),
         x_(problem.per_token(me, problem.hidden)),
         weights_(problem.per_token(me, problem.top_k)),
-        plan_{.placement = {problem.experts, world.geometry().ranks()}, .top_k = problem.top_k, .tokens = problem.tokens(me)},
+        plan_{.placement = {problem.experts, world.geometry().ranks()},
+              .top_k = problem.top_k,
+              .tokens = problem.tokens(me)},
         choices_(ids_.size()) {
     plan_.choices = choices_.data();
   }
@@ -55,7 +58,8 @@ class Layer {
     prefixes.before_owner = before_owner.data();
     std::vector<int32_t> offsets(local);
     std::vector<int32_t> counts(local);
-    run(Kind::kRoute, Route(world_.geometry(), {plan_, prefixes, ids_.data(), false, offsets.data(), counts.data()}));
+    run(Kind::kRoute,
+        Route(world_.geometry(), {plan_, prefixes, ids_.data(), false, offsets.data(), counts.data()}));
 
     const RouteSummary summary = world_.status(me_).route;
     plan_.rows = static_cast<int>(summary.rows);
@@ -66,16 +70,17 @@ class Layer {
     plan_.entries = entries_.data();
     rows_.resize(size_t{1} * plan_.rows * problem_.hidden);
     row_weights_.resize(plan_.rows);
-    run(Kind::kDispatch, Dispatch(world_.geometry(), {plan_, row_bytes(), bytes_of(x_), bytes_of(rows_), &prefixes,
-                                                      weights_.data(), row_weights_.data()}));
+    run(Kind::kDispatch, Dispatch(world_.geometry(), {plan_, row_bytes(), bytes_of(x_), bytes_of(rows_),
+                                                      &prefixes, weights_.data(), row_weights_.data()}));
     check_rows(offsets);
   }
 
   void combine() {
     Floats out(x_.size());
     Floats returned(weights_.size());
-    run(Kind::kCombine, Combine(world_.geometry(), {plan_, DType::kFloat32, row_bytes(), bytes_of(rows_), bytes_of(out),
-                                                    row_weights_.data(), true, row_weights_.data(), returned.data()}));
+    run(Kind::kCombine,
+        Combine(world_.geometry(), {plan_, DType::kFloat32, row_bytes(), bytes_of(rows_), bytes_of(out),
+                                    row_weights_.data(), true, row_weights_.data(), returned.data()}));
     Floats expected(x_.size());
     for (size_t slot = 0; slot < ids_.size(); ++slot) {
       const float weight = ids_[slot] >= 0 ? weights_[slot] : 0;
@@ -92,9 +97,11 @@ class Layer {
     Floats scaled(rows_.size());
     Floats dots(size_t{1} * Dispatch::dot_pieces(world_.geometry(), plan_, row_bytes()) * plan_.rows);
     const Scaling scaling{DType::kFloat32, row_weights_.data(), bytes_of(rows_), row_bytes(), dots.data()};
-    run(Kind::kCombineBackward,
-        ScaledDispatch(world_.geometry(), {.plan = plan_, .row_bytes = row_bytes(), .tokens = bytes_of(x_),
-                                           .rows = bytes_of(scaled), .scaling = scaling}));
+    run(Kind::kCombineBackward, ScaledDispatch(world_.geometry(), {.plan = plan_,
+                                                                   .row_bytes = row_bytes(),
+                                                                   .tokens = bytes_of(x_),
+                                                                   .rows = bytes_of(scaled),
+                                                                   .scaling = scaling}));
     for (size_t row = 0; row < row_weights_.size(); ++row) {
       float difference = 0;
       for (size_t at = row * problem_.hidden; at < (row + 1) * problem_.hidden; ++at) {
@@ -122,7 +129,8 @@ class Layer {
       const Floats slot_weights = problem_.per_token(owner, problem_.top_k);
       for (size_t slot = 0; slot < ids.size(); ++slot) {
         if (const size_t expert = ids[slot] - plan_.placement.first(me_); expert < offsets.size()) {
-          std::copy_n(&x[slot / problem_.top_k * problem_.hidden], problem_.hidden, std::back_inserter(rows[expert]));
+          std::copy_n(&x[slot / problem_.top_k * problem_.hidden], problem_.hidden,
+                      std::back_inserter(rows[expert]));
           weights[expert].push_back(slot_weights[slot]);
         }
       }
@@ -154,10 +162,11 @@ class Layer {
 TEST_CASE("routings are made first and replayed later") {
   const Setup setup = GENERATE(from_range(setups()));
   CAPTURE(setup);
-  const std::array<Problem, 4> problems{{{.experts = 11, .top_k = 7, .hidden = 9, .most_tokens = 90},
-                                         {.experts = 2, .top_k = 1, .hidden = 100, .most_tokens = 20},
-                                         {.experts = 40, .top_k = 64, .hidden = 600, .most_tokens = 9},
-                                         {.experts = 8, .top_k = 2, .hidden = 64, .most_tokens = 30, .one_expert = true}}};
+  const std::array<Problem, 4> problems{
+      {{.experts = 11, .top_k = 7, .hidden = 9, .most_tokens = 90},
+       {.experts = 2, .top_k = 1, .hidden = 100, .most_tokens = 20},
+       {.experts = 40, .top_k = 64, .hidden = 600, .most_tokens = 9},
+       {.experts = 8, .top_k = 2, .hidden = 64, .most_tokens = 30, .one_expert = true}}};
   World world(setup);
   on_threads(setup.ranks, [&](int me) {
     std::list<Layer> layers;

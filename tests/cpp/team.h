@@ -19,7 +19,10 @@ struct TeamState {
 class Team : public cpu::Executor {
  public:
   Team(const Context& context, uint64_t sequence, TeamState& state, int lane, uint32_t seed)
-      : Executor(context, sequence, state.workspace, {.crowded = true}), state_(state), lane_(lane), random_(seed) {}
+      : Executor(context, sequence, state.workspace, {.crowded = true}),
+        state_(state),
+        lane_(lane),
+        random_(seed) {}
 
   [[nodiscard]] int lane() const { return lane_; }
   [[nodiscard]] int width() const { return static_cast<int>(state_.votes.size()); }

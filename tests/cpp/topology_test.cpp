@@ -25,7 +25,7 @@ TEST_CASE("the default SM budget leaves room for several operations") {
 
 TEST_CASE("lanes fit the window at every limit") {
   const int ranks = GENERATE(1, 3, 8, kMaxRanks);
-  const uint64_t window = GENERATE(kMinWindowBytes, 64 * kMiB, kMaxWindowBytes);
+  const uint64_t window = GENERATE(as<uint64_t>{}, kMinWindowBytes, 64 * kMiB, kMaxWindowBytes);
   const int top_k = GENERATE(1, 22, kMaxTopK);
   const uint64_t row_bytes = GENERATE(0, 2, 9558, 14336, 28674, 1'000'000);
   const bool combines = GENERATE(false, true);
@@ -33,7 +33,7 @@ TEST_CASE("lanes fit the window at every limit") {
 
   const Geometry geometry = gpu::geometry_for(seats(ranks, 8), window, false, {});
   const Plan plan{.placement = {kMaxExperts, ranks}, .top_k = top_k, .tokens = 0, .most_tokens = 5000};
-  const Allowance allowance = combines ? geometry.inboxes.thinned(Batch::kRows) : geometry.ring;
+  const Allowance allowance = combines ? geometry.inboxes.times(Batch::kRows) : geometry.ring;
   const uint32_t lanes = combines ? ranks : 1;
   const RowChunks chunks(geometry, allowance, plan, row_bytes, combines ? 4 : 16, lanes);
   const Flight flight = geometry.flight(allowance, chunks.slot_bytes(), lanes, chunks.count());

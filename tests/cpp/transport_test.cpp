@@ -47,7 +47,8 @@ void expect_error(const Call& call, const std::vector<int>& ranks, const std::st
   try {
     call();
   } catch (const Error& error) {
-    expect(error.ranks() == ranks && std::string(error.what()).find(words) != std::string::npos, error.what());
+    expect(error.ranks() == ranks && std::string(error.what()).find(words) != std::string::npos,
+           error.what());
     return;
   }
   expect(false, "no error");
@@ -77,7 +78,8 @@ TEST_CASE("stray connections neither stop nor delay a meeting") {
 
 TEST_CASE("a meeting names the rank that is absent") {
   const Group group;
-  on_threads(2, [&](int rank) { expect_error([&] { Mesh(group.meeting(rank, 500ms)); }, {2}, "did not join"); });
+  on_threads(2,
+             [&](int rank) { expect_error([&] { Mesh(group.meeting(rank, 500ms)); }, {2}, "did not join"); });
 }
 
 TEST_CASE("a step that fails on one rank fails on all") {
@@ -109,8 +111,12 @@ TEST_CASE("a worker keeps calls in order, also those made by its callbacks") {
   std::vector<int> order;
   cpu::Worker worker;
   std::latch all_posted(1);
-  worker.post([&] { all_posted.wait(); order.push_back(0); },
-              [&] { worker.run_here([&] { order.push_back(2); }); });
+  worker.post(
+      [&] {
+        all_posted.wait();
+        order.push_back(0);
+      },
+      [&] { worker.run_here([&] { order.push_back(2); }); });
   worker.post([&] { order.push_back(1); }, [] {});
   all_posted.count_down();
   worker.stop();

@@ -9,7 +9,8 @@ bool all_reduce(World& world, int rank, size_t length, std::chrono::nanoseconds 
   std::vector<float> values(length);
   const Spans spans{{bytes_of(values), length * sizeof(float)}};
   const Operation operation{{Kind::kAllReduce, DType::kFloat32, ReduceOp::kSum, 0, 0, length}, spans, spans};
-  return world.run(rank, operation, choose_algorithm(world.geometry(), operation, {DType::kFloat32, ReduceOp::kSum}), timeout);
+  return world.run(rank, operation,
+                   choose_algorithm(world.geometry(), operation, {DType::kFloat32, ReduceOp::kSum}), timeout);
 }
 
 const Roster& roster() {
@@ -28,7 +29,8 @@ TEST_CASE("every wait ends") {
   SECTION("at the deadline, blaming the rank that never came") {
     const Error error = explain(fail_on_two_ranks(500ms), roster());
     CHECK(error.ranks() == std::vector{12});
-    CHECK_THAT(error.what(), Catch::Contains("rank 12 (host a) did not start operation 0, all_reduce(float32"));
+    CHECK_THAT(error.what(),
+               Catch::Contains("rank 12 (host a) did not start operation 0, all_reduce(float32"));
   }
   SECTION("at the abort word") {
     world.status(0).abort = world.status(1).abort = 1;
@@ -40,10 +42,12 @@ TEST_CASE("every wait ends") {
     CHECK(world.status(0).fault.cause == Cause::kDeparted);
   }
   SECTION("when ranks disagree, even on the algorithm") {
-    on_threads(3, [&](int rank) { expect(!all_reduce(world, rank, rank == 2 ? 4998 : length), "a failure"); });
+    on_threads(3,
+               [&](int rank) { expect(!all_reduce(world, rank, rank == 2 ? 4998 : length), "a failure"); });
     const Error error = explain(world.status(0).fault, roster());
     CHECK(error.ranks() == std::vector{10, 12});
-    CHECK_THAT(error.what(), Catch::Contains("4998 elements") && Catch::Contains(text(" ", length, " elements")));
+    CHECK_THAT(error.what(),
+               Catch::Contains("4998 elements") && Catch::Contains(text(" ", length, " elements")));
   }
   SECTION("when another launch is running") {
     world.progress(0).owner = 999;

@@ -78,8 +78,9 @@ class World {
   // Returns false if the operation failed.
   bool run(int rank, const Operation& operation, const Job& job,
            std::chrono::nanoseconds timeout = std::chrono::seconds(60)) {
-    const Context context = make_context({windows_.data(), &progress_[rank], &status_[rank], geometry_.layout, rank},
-                                         operation, timeout, ++launches_, Ending::kReport);
+    const Context context =
+        make_context({windows_.data(), &progress_[rank], &status_[rank], geometry_.layout, rank}, operation,
+                     timeout, ++launches_, Ending::kReport);
     const Entry entry = enter(context);
     if (entry.admitted) {
       std::list<TeamState> teams;

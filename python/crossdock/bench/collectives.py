@@ -25,7 +25,9 @@ def _input_of(rank: int, elements: int, device: torch.device) -> Tensor:
     return torch.randint(-bound, bound + 1, shape, generator=generator, device=device, dtype=dtype)
 
 
-def _prepare(operation: str, elements: int, device: torch.device) -> tuple[Callable[..., object], Tensor, Tensor]:
+def _prepare(
+    operation: str, elements: int, device: torch.device
+) -> tuple[Callable[..., object], Tensor, Tensor]:
     """Returns the call, which takes a group, the tensor that it writes, and what that should become."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     mine = _input_of(rank, elements, device)

@@ -34,9 +34,21 @@ def count(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ranks", type=count, help="processes to start; default: one per GPU, at least 2; torchrun overrides it")
+    add(
+        "--ranks",
+        type=count,
+        help="processes to start; default: one per GPU, at least 2; torchrun overrides it",
+    )
     add("--device", type=str.lower, choices=["cpu", "cuda"], help="default: cuda where there is a GPU")
-    add("--ops", type=str.lower, nargs="+", choices=OPERATIONS, default=OPERATIONS, metavar="OP", help=", ".join(OPERATIONS))
+    add(
+        "--ops",
+        type=str.lower,
+        nargs="+",
+        choices=OPERATIONS,
+        default=OPERATIONS,
+        metavar="OP",
+        help=", ".join(OPERATIONS),
+    )
     add("--peers", type=str.lower, nargs="*", choices=peers.NAMES, default=peers.NAMES)
     add("--sizes", type=size, nargs="+", help="of a collective's full buffer, such as 64KiB")
     add("--tokens", type=count, nargs="+", help="per rank")
@@ -54,7 +66,13 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit(f"--json names a file in {arguments.json.parent}, which is not a folder")
     if "RANK" not in os.environ:
         ranks = arguments.ranks or max(2, torch.cuda.device_count())
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
         env = {"OMP_NUM_THREADS": "1", **os.environ}
         os.execve(sys.executable, [sys.executable, *launcher, "-m", "--", "crossdock", *sys.argv[1:]], env)
 
@@ -74,16 +92,23 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
         where = f"{min(ranks, torch.cuda.device_count())} x {torch.cuda.get_device_name(device)}"
     report.note(f"{ranks} ranks on {where}, PyTorch {torch.__version__}")
     if device.type == "cuda" and ranks > torch.cuda.device_count():
-        report.note("Ranks share a GPU: this measures memory passes and synchronisation, not links, and needs MPS.")
+        report.note(
+            "Ranks share a GPU: this measures memory passes and synchronisation, not links, and needs MPS."
+        )
     report.note("Microseconds per call on the slowest rank; in brackets, a peer's time over Crossdock's.")
     assert dist.group.WORLD is not None
     groups = {OURS: dist.group.WORLD, **peers.backend_groups(report, device, arguments.peers)}
 
     if wanted := [operation for operation in EXPERT_OPERATIONS if operation in arguments.ops]:
-        report.note(f"Hidden {arguments.hidden}, top-{arguments.top_k} of {arguments.experts} experts, bfloat16.")
+        report.note(
+            f"Hidden {arguments.hidden}, top-{arguments.top_k} of {arguments.experts} experts, bfloat16."
+        )
         for tokens in arguments.tokens or DEFAULT_TOKENS[device.type]:
             shape = experts.Shape(tokens, arguments.hidden, arguments.experts, arguments.top_k)
-            contenders = {OURS: experts.Ours(shape), **peers.expert_contenders(report, groups, shape, arguments.peers)}
+            contenders = {
+                OURS: experts.Ours(shape),
+                **peers.expert_contenders(report, groups, shape, arguments.peers),
+            }
             experts.time_experts(report, contenders, device, shape, wanted)
     for operation in arguments.ops:
         if operation in collectives.OTHER_OPERATIONS:

@@ -68,7 +68,11 @@ class AllToAll:
         rows = self._exchange(x[by_expert // self.shape.top_k], received, sent)
         experts = torch.arange(coming.shape[1], device=x.device).repeat(self.group.size())
         order = experts.repeat_interleave(coming.flatten(), output_size=len(rows)).argsort(stable=True)
-        return rows[order], coming.sum(0).cumsum(0), (order.argsort(), by_expert.argsort(), weights, received, sent)
+        return (
+            rows[order],
+            coming.sum(0).cumsum(0),
+            (order.argsort(), by_expert.argsort(), weights, received, sent),
+        )
 
     def combine(self, y: Tensor, handle: Any) -> Tensor:
         by_source, by_token, weights, received, sent = handle
@@ -80,14 +84,20 @@ def _is_right(contender: Contender, shape: Shape, x: Tensor, ids: Tensor, weight
     """Expert e multiplies by e % 3 - 1, so a row in the wrong place shows."""
     rows, ends, handle = contender.dispatch(x, ids, weights)
     row_numbers = torch.arange(len(rows), device=x.device)
-    experts = crossdock.ExpertParallel(shape.experts).local_experts.start + torch.bucketize(row_numbers, ends, right=True)
+    experts = crossdock.ExpertParallel(shape.experts).local_experts.start + torch.bucketize(
+        row_numbers, ends, right=True
+    )
     out = contender.combine(rows * (experts % 3 - 1)[:, None], handle)
     factors = (ids % 3 - 1) * (weights if contender.applies_weights else 1)
     return torch.allclose(out.float(), x.float() * factors.sum(1, keepdim=True), rtol=0.02, atol=0.15)
 
 
 def time_experts(
-    report: Report, contenders: dict[str, Contender], device: torch.device, shape: Shape, operations: list[str]
+    report: Report,
+    contenders: dict[str, Contender],
+    device: torch.device,
+    shape: Shape,
+    operations: list[str],
 ) -> None:
     torch.manual_seed(dist.get_rank())
     x = torch.randn(shape.tokens, shape.hidden, device=device, dtype=torch.bfloat16)

@@ -42,7 +42,9 @@ class Report:
 
     def save(self, path: Path) -> None:
         if dist.get_rank() == 0:
-            path.write_text(json.dumps({"notes": self.notes, "rows": [asdict(row) for row in self.rows]}, indent=1))
+            path.write_text(
+                json.dumps({"notes": self.notes, "rows": [asdict(row) for row in self.rows]}, indent=1)
+            )
 
     @staticmethod
     def _print(text: str) -> None:

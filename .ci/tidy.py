@@ -1,0 +1,47 @@
+"""Runs clang-tidy on every C++ and CUDA source, tests included."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+# Where PyTorch's own wheels put CUDA's headers, if the machine has no toolkit.
+CUDA = os.environ.get("CUDA_HOME") or str(Path(torch.__path__[0], "../nvidia/cu13"))
+SYSTEM = [
+    f"{torch.__path__[0]}/include",
+    sysconfig.get_path("include"),
+    f"{CUDA}/include",
+    f"{CUDA}/include/cccl",
+    "build/catch2/usr/include",
+]
+FLAGS = [
+    *(
+        "-std=c++20",
+        "-Icsrc",
+        "-DCROSSDOCK_WITH_CUDA",
+        '-DCROSSDOCK_VERSION=""',
+        '-DCROSSDOCK_ARCHITECTURES=""',
+    ),
+    *(f"-isystem{folder}" for folder in SYSTEM),
+]
+CUDA_FLAGS = ["-xcuda", f"--cuda-path={CUDA}", "--cuda-gpu-arch=sm_90", "--cuda-device-only", "-nocudalib"]
+
+
+def passes(source: Path) -> bool:
+    flags = FLAGS + (CUDA_FLAGS if source.suffix == ".cu" else [])
+    tidy = subprocess.run(["clang-tidy", "--quiet", source, "--", *flags], capture_output=True, text=True)
+    print(tidy.stdout + tidy.stderr if tidy.returncode else f"clang-tidy: {source}", flush=True)
+    return tidy.returncode == 0
+
+
+sources = [Path(name) for name in sys.argv[1:]] or [
+    *Path("csrc").glob("*/*.c[pu]*"),
+    *Path("tests/cpp").glob("*_test.cpp"),
+]
+with ThreadPoolExecutor(os.cpu_count()) as pool:
+    results = list(pool.map(passes, [source for source in sources if source.suffix != ".cuh"]))
+sys.exit(not all(results))

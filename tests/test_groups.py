@@ -1,0 +1,165 @@
+"""Making groups, their settings, and their windows."""
+
+import os
+import time
+from pathlib import Path
+
+import crossdock
+import pytest
+import torch
+import torch.distributed as dist
+from reference import assert_equal, check_collectives, values
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+MIB = 2**20
+
+
+def identity(me):
+    assert dist.get_backend() == dist.group.WORLD.name() == "crossdock"
+    assert type(dist.group.WORLD) is dist.ProcessGroup
+
+
+def test_the_group_has_its_name(run_cpu):
+    run_cpu(identity, 2)
+
+
+def beside_gloo(me):
+    me.join("cpu:gloo,cuda:crossdock")
+    assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo"
+    tensor = torch.ones(3, device=me.device)
+    dist.all_reduce(tensor)
+    assert tensor.tolist() == [2, 2, 2]
+    assert (crossdock.stats()["peer_bytes_sent"] > 0) == (me.device.type == "cuda")
+    with pytest.raises(ValueError, match="must use the crossdock backend, not gloo"):
+        crossdock.stats(dist.new_group(backend="gloo"))
+
+
+def test_a_mixed_backend_string_does_what_it_says(run):
+    run(beside_gloo, 2, join=None)
+
+
+def windows(me):
+    assert crossdock.stats() == {
+        "window_bytes": 0,
+        "peer_bytes_sent": 0,
+        "network_bytes_sent": 0,
+        "network": None,
+    }
+    crossdock.reserve(None, me.device)
+    assert crossdock.stats()["window_bytes"] == 6 * MIB
+    check_collectives(me, 50000)
+    sent = crossdock.stats()["peer_bytes_sent"]
+    crossdock.release()
+    assert (crossdock.stats()["window_bytes"], crossdock.stats()["peer_bytes_sent"]) == (0, sent)
+    check_collectives(me, 50000)
+    assert crossdock.stats()["peer_bytes_sent"] == 2 * sent > 0
+
+
+def test_reserve_release_and_stats(run):
+    run(windows, 2, window_size=6 * MIB)
+
+
+def different_windows(me):
+    me.join(window_size=f"{2 + 2 * me.rank} MiB")
+    with pytest.raises(crossdock.Error, match="windows of 2097152 and 4194304 bytes"):
+        crossdock.reserve(None, me.device)
+
+
+def test_ranks_must_agree_on_the_window(run):
+    run(different_windows, 2, join=None)
+
+
+def again_and_again(me):
+    def resources():
+        windows = Path("/proc/self/maps").read_text().count("memfd:crossdock")
+        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), windows
+
+    for step in range(12):
+        me.dawdle()
+        me.join()
+        check_collectives(me, 100, step=step, async_op=True)
+        dist.destroy_process_group()
+        if step == 1:
+            settled = resources()
+    # A joined thread's entry can outlive the join.
+    time.sleep(0.1)
+    assert all(now <= before for now, before in zip(resources(), settled, strict=True))
+
+
+def test_init_and_destroy_on_one_store_leave_nothing(run):
+    run(again_and_again, 3, join=None)
+
+
+def forked(me):
+    check_collectives(me, 10, async_op=True)
+    if (child := os.fork()) == 0:
+        try:
+            dist.all_reduce(torch.ones(1))
+        except RuntimeError as error:
+            os._exit(0 if "forked" in str(error) else 1)
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    check_collectives(me, 10)
+
+
+def test_a_forked_child_is_refused(run_cpu):
+    run_cpu(forked, 2)
+
+
+def idle(me):
+    dist.barrier()
+    time.sleep(me.rank)
+    started = time.process_time()
+    dist.barrier()
+    return time.process_time() - started
+
+
+def test_a_long_wait_sleeps(run_cpu):
+    assert run_cpu(idle, 2)[0] < 0.5
+
+
+def frameworks(me):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(8, 4, bias=False).to(me.device)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    inputs = [values(me, rank, (5, 8)) for rank in range(me.size)]
+    parallel(inputs[me.rank]).sum().backward()
+    assert_equal(model.weight.grad, (sum(inputs).sum(0) / me.size).expand(4, 8))
+
+    mesh = init_device_mesh(me.device.type, (2, 2))
+    whole = values(me, 0, (6, 8))
+    assert_equal(distribute_tensor(whole, mesh, [Shard(1), Replicate()]).sum(1).full_tensor(), whole.sum(1))
+
+
+def test_ddp_and_dtensor(run):
+    run(frameworks, 4)
+
+
+@pytest.mark.parametrize("text", ["8MiB", " 8 mib ", "8M", "8192kb", "8388608", "8.5MB"])
+def test_window_sizes_as_people_write_them(monkeypatch, text):
+    monkeypatch.setenv("CROSSDOCK_WINDOW_SIZE", text)
+    assert crossdock.Options()._settings().window_bytes == 8 * MIB
+
+
+def test_options_win_over_variables(monkeypatch):
+    monkeypatch.setenv("CROSSDOCK_NUM_SMS", " 12")
+    monkeypatch.setenv("CROSSDOCK_PEER_ACCESS", "0")
+    monkeypatch.setenv("CROSSDOCK_ON_ERROR", "Raise")
+    settings = crossdock.Options()._settings()
+    assert (settings.num_sms, settings.peer_access) == (12, False)
+    settings = crossdock.Options(num_sms=3, peer_access="AUTO")._settings()
+    assert (settings.num_sms, settings.peer_access) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("window_size", value) for value in ("64", "5GiB", "-8M", "nan", "8 bushels")]
+    + [("num_sms", "0"), ("num_sms", "1.5"), ("peer_access", "maybe"), ("on_error", "ignore")],
+)
+def test_a_bad_setting_is_named(monkeypatch, name, value):
+    with pytest.raises(ValueError, match=f"Options.{name} must be .*, not '{value}'"):
+        crossdock.Options(**{name: value})._settings()
+    monkeypatch.setenv(f"CROSSDOCK_{name.upper()}", value)
+    with pytest.raises(ValueError, match=f"CROSSDOCK_{name.upper()} must be"):
+        crossdock.Options()._settings()
