@@ -18,9 +18,11 @@ test-python: $(VENV)/built
 	$(VENV)/bin/pytest -q
 
 test-cpp: test-cpp-address test-cpp-thread
+test-cpp-address: SANITIZER = address,undefined
+test-cpp-thread: SANITIZER = thread
 
 test-cpp-%: $(VENV)/ready build/catch2
-	$(VENV)/bin/cmake -G Ninja -S . -B build/$@ -DCROSSDOCK_TESTS=ON -DCROSSDOCK_SANITIZER=$*,undefined \
+	$(VENV)/bin/cmake -G Ninja -S . -B build/$@ -DCROSSDOCK_TESTS=ON -DCROSSDOCK_SANITIZER=$(SANITIZER) \
 	  -DCMAKE_PREFIX_PATH=$(abspath build/catch2/usr)
 	$(VENV)/bin/cmake --build build/$@ --parallel $(shell nproc)
 	build/$@/tests/cpp/crossdock_tests

@@ -29,6 +29,12 @@ FLAGS = [
     *(f"-isystem{folder}" for folder in SYSTEM),
 ]
 CUDA_FLAGS = ["-xcuda", f"--cuda-path={CUDA}", "--cuda-gpu-arch=sm_90", "--cuda-device-only", "-nocudalib"]
+CUDA_FLAGS += ["-Wno-unknown-cuda-version", "-Xclang", "-target-sdk-version=12.8", "-idirafter", "build/tidy"]
+
+# Clang includes these for every CUDA source, but CUDA 13 need not have them.
+Path("build/tidy").mkdir(parents=True, exist_ok=True)
+for header in ("texture_fetch_functions.h", "curand_mtgp32_kernel.h"):
+    Path("build/tidy", header).touch()
 
 
 def passes(source: Path) -> bool:

@@ -54,8 +54,8 @@ class Block(nn.Module):
         q, k, v = self.qkv(F.rms_norm(x, [WIDTH])).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.project(attended.transpose(1, 2).flatten(2))
-        mixed: Tensor = self.moe(F.rms_norm(x, [WIDTH]).flatten(0, 1))
-        return x + mixed.view_as(x)
+        out: Tensor = x + self.moe(F.rms_norm(x, [WIDTH]).flatten(0, 1)).view_as(x)
+        return out
 
 
 class LanguageModel(nn.Module):

@@ -38,3 +38,18 @@ def run_cpu(pool):
 @pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_GPU)])
 def run_cuda(pool, request):
     return runner(pool, request.param)
+
+
+SETTINGS = {
+    "small window": {"window_size": "2MiB"},
+    "one slot": {"seams": {"max_depth": 1}},
+    "no bulk copies": {"seams": {"bulk_copies": False}},
+    "no peer access": {"peer_access": False},
+    "one SM": {"num_sms": 1},
+}
+
+
+@pytest.fixture(params=SETTINGS)
+def options(request):
+    """Each setting that takes another path."""
+    return SETTINGS[request.param]

@@ -28,17 +28,6 @@ def test_more_ranks_than_cores(run, ranks):
     run(each_size, ranks, False, [1, 1000, 20001], num_sms=2)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"window_size": "2MiB"},
-        {"seams": {"max_depth": 1}},
-        {"seams": {"bulk_copies": False}},
-        {"peer_access": False},
-        {"num_sms": 1},
-    ],
-    ids=["small window", "one slot", "no bulk copies", "no peer access", "one SM"],
-)
 def test_settings(run, options):
     run(each_size, 3, False, [5, 4096, 16385, 600_000], **options)
 

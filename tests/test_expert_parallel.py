@@ -80,17 +80,6 @@ def several_cases(me):
         check_layer(me, CASES[name])
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"window_size": "2MiB"},
-        {"seams": {"max_depth": 1}},
-        {"seams": {"bulk_copies": False}},
-        {"peer_access": False},
-        {"num_sms": 1},
-    ],
-    ids=["small window", "one slot", "no bulk copies", "no peer access", "one SM"],
-)
 def test_settings(run, options):
     run(several_cases, 3, **options)
 

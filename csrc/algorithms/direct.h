@@ -27,7 +27,7 @@ class Direct : public Collective {
     return round_up(ceil_div(bytes, ranks), kVectorBytes);
   }
 
-  // The two-hop all_reduce. Two slices must fit a peer's packets.
+  // The two-hop all_reduce, in place. Two slices must fit a peer's packets.
   Direct(const Geometry& geometry, uint64_t bytes, Reduction reduction)
       : reduction_(reduction), hops_(2), longest_(slice_of(bytes, geometry.ranks())) {
     cut_into_tiles(geometry);
@@ -48,9 +48,13 @@ class Direct : public Collective {
     CROSSDOCK_NO_UNROLL
     for (int hop = 0; hop < hops_; ++hop, sweep.tile_begin += longest_) {
       const bool reduces = kMayReduce && hop == 0 && !reduction_.is_copy();
+      // What is already in place stays there: other lanes are reading it.
+      const bool in_place =
+          !reduces && ex.context.sent[ex.rank()].data == ex.context.received[ex.rank()].data;
+      const int skipped = in_place ? ex.rank() : -1;
       CROSSDOCK_NO_UNROLL
       for (int peer = first_peer; peer < ex.ranks(); peer += peer_step) {
-        if (hop == 0 || peer != ex.rank()) {
+        if (peer != skipped) {
           send(ex, peer, part_of(ex.context.sent, hop == 0 ? peer : ex.rank(), task), sweep);
         }
       }
@@ -61,7 +65,7 @@ class Direct : public Collective {
         if (reduces) {
           part = {ex.scratch() + (peer * tile_), round_up(part.bytes, kPacketData)};
         }
-        ok = (hop > 0 && peer == ex.rank()) || receive(ex, peer, part, sweep);
+        ok = peer == skipped || receive(ex, peer, part, sweep);
       }
       if (!ex.all(ok)) {
         return false;

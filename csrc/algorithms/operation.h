@@ -47,6 +47,7 @@ enum class Ending : uint8_t {
 
 // A rank's private counters. They live beside its executors, so that CUDA graphs can replay.
 struct Progress {
+  uint32_t next_ticket;
   uint64_t sequence;
   uint64_t owner;  // the launch that is running, or that failed
   uint64_t peer_bytes_sent;
@@ -54,7 +55,6 @@ struct Progress {
   uint32_t parties_done;
   uint32_t blocks_counted;
   uint32_t first_bad_id;  // as the complement of its position, so that zero means none
-  alignas(Layout::kLine) uint32_t next_ticket;
 };
 
 // Where a rank works.

@@ -49,7 +49,9 @@ struct Reducer {
   }
 
  private:
-  CROSSDOCK_SHARED static bool is_nan(Wide value) { return value != value; }
+  CROSSDOCK_SHARED static bool is_nan(Wide value) {
+    return value != value;
+  }  // NOLINT(misc-redundant-expression)
 
   CROSSDOCK_SHARED static auto wrapping(Wide value) {
     if constexpr (std::is_integral_v<Wide>) {

@@ -108,12 +108,12 @@ class CudaQueue : public Queue {
     auto made = make_engine(call.timeout, [&](const Meeting& meeting) {
       return std::make_shared<gpu::Engine>(meeting, settings_, device, stream);
     });
-    own_stream_ = stream;
+    own_stream_ = std::make_unique<c10::cuda::CUDAStream>(stream);
     return std::static_pointer_cast<gpu::Engine>(std::move(made));
   }
 
   std::mutex mutex_;
-  std::optional<c10::cuda::CUDAStream> own_stream_;
+  std::unique_ptr<c10::cuda::CUDAStream> own_stream_;  // exists while the engine does
   Tail eager_tail_;
   Tail captured_tail_;
 };

@@ -50,9 +50,9 @@ void shut_down_all(bool abort) {
   }
 }
 
-void translate_error(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+void translate_error(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
     const py::object type = py::module_::import("crossdock._error").attr("Error");
     py::set_error(type, type(error.what(), error.ranks()));

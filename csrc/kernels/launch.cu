@@ -72,7 +72,7 @@ template <class Algorithm>
 __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 1)
     team_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job,
                 bool bulk_copies) {
-  extern __shared__ TeamMemory memories[];
+  extern __shared__ TeamMemory memories[];  // NOLINT(modernize-avoid-c-arrays)
   __shared__ Signaller signaller;
   __shared__ Entry entry;
   const int teams = static_cast<int>(blockDim.x / kTeamThreads);

@@ -26,15 +26,17 @@ __device__ __forceinline__ uint64_t nanoseconds() {
 
 template <int kThreads>
 __device__ __forceinline__ void barrier(int id) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  __syncwarp();
+  asm volatile("barrier.sync.aligned %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
 template <int kThreads>
 __device__ __forceinline__ bool barrier_all(int id, bool vote) {
   uint32_t result;
+  __syncwarp();
   asm volatile(
       "{ .reg .pred mine, all; setp.ne.u32 mine, %3, 0;"
-      "barrier.red.and.pred all, %1, %2, mine; selp.u32 %0, 1, 0, all; }"
+      "barrier.red.and.aligned.pred all, %1, %2, mine; selp.u32 %0, 1, 0, all; }"
       : "=r"(result)
       : "r"(id), "n"(kThreads), "r"(uint32_t{vote})
       : "memory");
@@ -107,7 +109,7 @@ __device__ __forceinline__ void expect_bytes(uint64_t& arrivals, uint32_t bytes)
 
 // Needs no deadline: the loads depend on no peer.
 __device__ __forceinline__ void await_bulk_loads(uint64_t& arrivals, uint32_t phase) {
-  for (uint32_t done = 0; done == 0;) {
+  for (uint32_t done = 0; done == 0;) {  // NOLINT(bugprone-infinite-loop): the assembly sets it
     CROSSDOCK_HOPPER_ASM(
         "{ .reg .pred over; mbarrier.try_wait.parity.shared::cta.b64 over, [%1], %2;"
         "selp.u32 %0, 1, 0, over; }" : "=r"(done) : "r"(shared_address(&arrivals)),

@@ -12,9 +12,9 @@ __device__ __forceinline__ uint32_t tile_for(uint32_t bytes, int inputs) {
   if (padded * inputs <= Stage::kBytes) {
     return padded;
   }
+  constexpr uint32_t kSectors = Stage::kBytes / kSector;
   // Exact for such small numbers, and far shorter than an integer division.
-  const uint32_t widest =
-      kSector * static_cast<uint32_t>(__fdividef((Stage::kBytes / kSector) + 0.5F, inputs));
+  const uint32_t widest = kSector * static_cast<uint32_t>(__fdividef(kSectors + 0.5F, inputs));
   return widest >= 8 * Layout::kLine ? round_down(widest, Layout::kLine) : widest;
 }
 

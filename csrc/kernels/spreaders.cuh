@@ -67,7 +67,8 @@ __device__ __forceinline__ void fan_out(Stage& stage, Shape shape) {
 template <class Reducer, bool kAligned>
 __device__ __forceinline__ float scale_row(std::byte* to, const std::byte* staged, const std::byte* partner,
                                            uint32_t bytes, float weight) {
-  constexpr int kInFlight = kAligned ? 14 : 4;
+  // More would cost more in the instruction cache than it hides in latency.
+  constexpr int kInFlight = 4;
   constexpr uint32_t kStep = kWarp * kVector;
   float dot = 0;
 #pragma unroll 1

@@ -46,7 +46,7 @@ Geometry geometry_for(std::span<const Seat> seats, uint64_t window_bytes, bool i
     ring.held = ring.lead = inboxes.held = inboxes.lead = window_bytes;
   }
   const uint32_t direct_total = (in_host_memory ? 32 : 512) * kKiB;
-  const uint32_t direct_bytes = lesser<uint32_t>(64 * kKiB, direct_total / greater(ranks - 1, 1));
+  const auto direct_bytes = lesser<uint32_t>(64 * kKiB, direct_total / greater(ranks - 1, 1));
   return {.layout = Layout(window_bytes, ranks, direct_bytes),
           .widest_row = kScratchBytes,
           .smallest_piece = 2 * kKiB,

@@ -8,21 +8,22 @@ namespace crossdock::gpu {
 
 inline constexpr uint32_t kVector = kVectorBytes;
 
-// Up to sixteen bytes, and zeros after them. Reads whole aligned words, so up to three bytes on either side,
-// and shifts them into place.
+// Up to sixteen bytes, and zeros after them. Reads aligned words, the first of which may begin before
+// `from`, and shifts them into place.
 inline __device__ __noinline__ uint4 load_misaligned(const std::byte* from, uint32_t bytes) {
   const uint32_t skew = reinterpret_cast<uintptr_t>(from) % 4;
   const auto* first = reinterpret_cast<const uint32_t*>(from - skew);
+  const uint32_t whole_words = (skew + bytes) / 4;
+  const uint32_t left = (skew + bytes) % 4;
+  const auto* rest = reinterpret_cast<const uint8_t*>(first + whole_words);
+  const uint32_t last = (left >= 2 ? *reinterpret_cast<const uint16_t*>(rest) : 0) |
+                        (left % 2 == 1 ? uint32_t{rest[left - 1]} << (8 * (left - 1)) : 0);
   std::array<uint32_t, 5> words;
 #pragma unroll
   for (uint32_t i = 0; i < words.size(); ++i) {
-    words[i] = 4 * i < skew + bytes ? first[i] : 0;
+    words[i] = i < whole_words ? first[i] : (i == whole_words ? last : 0);
   }
-  auto word = [&](uint32_t i) {
-    const uint32_t wanted = clipped(4 * i, 4, bytes);
-    const uint32_t mask = wanted == 4 ? UINT32_MAX : (1U << (8 * wanted)) - 1;
-    return __funnelshift_r(words[i], words[i + 1], 8 * skew) & mask;
-  };
+  auto word = [&](uint32_t i) { return __funnelshift_r(words[i], words[i + 1], 8 * skew); };
   return {word(0), word(1), word(2), word(3)};
 }
 

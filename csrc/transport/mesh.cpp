@@ -118,13 +118,16 @@ void Mesh::admit(const Descriptor& listener, const std::string& address) {
   std::vector<Descriptor> strangers;
   auto identify = [&](Descriptor& stranger) {
     const auto message = receive_message(stranger);
-    for (int peer = roster().rank + 1; message && peer < roster().size(); ++peer) {
-      if (!sockets_[peer] && message->bytes == greeting(address, peer)) {
-        sockets_[peer] = std::move(stranger);
-      }
+    if (!message) {
+      return;
     }
-    if (message) {
-      stranger = {};
+    int peer = roster().rank + 1;
+    while (peer < roster().size() && message->bytes != greeting(address, peer)) {
+      ++peer;
+    }
+    Descriptor socket = std::exchange(stranger, {});
+    if (peer < roster().size() && !sockets_[peer]) {
+      sockets_[peer] = std::move(socket);
     }
   };
   wait_for([&] {

@@ -115,10 +115,10 @@ class ExpertParallel:
         """Takes x as [tokens, hidden], and ids and weights as [tokens, k]. An id of -1 selects nothing."""
         weights = _as_float32("topk_weights", topk_weights)
         needs = _needs_grad(_tensor("x", x)), _needs_grad(weights)
-        routing, *results = _native.dispatch(
+        routing, rows, row_weights, offsets, counts = _native.dispatch(
             self._backend, self.num_experts, x, _tensor("topk_ids", topk_ids), weights, *needs
         )
-        routed = Routed(*results, routing, None)
+        routed = Routed(rows, row_weights, offsets, counts, routing, None)
         if any(needs):
             routed.x, routed.weights, routed._link = _Dispatch.apply(x, weights, routed)
         if topk_weights is not None and routed.weights is not None and weights is not topk_weights:

@@ -9,7 +9,7 @@ namespace crossdock::test {
 namespace {
 
 TEST_CASE("a Divisor divides exactly") {
-  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): seeded to be repeatable
+  std::mt19937 random(1);
   for (int round = 0; round < 3000; ++round) {
     const uint32_t by = round < 600 ? round + 1 : greater<uint32_t>(random() >> (1 + (round % 31)), 1);
     const uint32_t any = random() >> 1;

@@ -71,9 +71,9 @@ def time_other(report: Report, groups: Groups, device: torch.device, operation: 
     row = Row(operation, "")
     expected = [{"rank": rank, "loss": rank / 2} for rank in range(dist.get_world_size())]
     for name, group in groups.items():
-        call = partial(dist.barrier, group)
+        call: Callable[[], object] = partial(dist.barrier, group)
         if operation == "all_gather_object":
-            gathered = [None] * len(expected)
+            gathered: list[object] = [None] * len(expected)
             call = partial(dist.all_gather_object, gathered, expected[dist.get_rank()], group)
             call()
             if not holds_everywhere(gathered == expected):

@@ -1,5 +1,6 @@
 """Dispatch and combine, to and from rows ordered by expert, with the routing plan included."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -106,10 +107,10 @@ def time_experts(
     for name, contender in contenders.items():
         right = holds_everywhere(_is_right(contender, shape, x, ids, weights))
         for operation, row in rows.items():
-            call = partial(contender.dispatch, x, ids, weights)
+            call: Callable[[], Any] = partial(contender.dispatch, x, ids, weights)
             if operation == "combine":
                 y, _, handle = call()
-                call = partial(contender.combine, y, handle)  # type: ignore[arg-type]
+                call = partial(contender.combine, y, handle)
             row.microseconds[name] = microseconds(call, device)
             row.wrong += [] if right else [name]
     for row in rows.values():

@@ -35,7 +35,8 @@ def backend_groups(report: Report, device: torch.device, wanted: list[str]) -> d
     name = "NCCL" if device.type == "cuda" else "Gloo"
 
     def make() -> dist.ProcessGroup:
-        group: dist.ProcessGroup = dist.new_group(backend=name.lower())
+        group = dist.new_group(backend=name.lower())
+        assert isinstance(group, dist.ProcessGroup)
         dist.all_reduce(torch.ones(1, device=device), group=group)
         return group
 
