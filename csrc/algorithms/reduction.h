@@ -49,9 +49,8 @@ struct Reducer {
   }
 
  private:
-  CROSSDOCK_SHARED static bool is_nan(Wide value) {
-    return value != value;
-  }  // NOLINT(misc-redundant-expression)
+  // NOLINTNEXTLINE(misc-redundant-expression): std::isnan does not take integers in kernels
+  CROSSDOCK_SHARED static bool is_nan(Wide value) { return value != value; }
 
   CROSSDOCK_SHARED static auto wrapping(Wide value) {
     if constexpr (std::is_integral_v<Wide>) {
