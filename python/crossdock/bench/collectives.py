@@ -40,10 +40,10 @@ def _prepare(
     if operation == "reduce_scatter":
         expected = sum((tensor[rank] for tensor in inputs), torch.zeros_like(out[0]))
         return partial(dist.reduce_scatter_tensor, out[0], mine.flatten()), out[0], expected
-    expected = torch.stack([tensor[rank].clone() for tensor in inputs])
     if operation == "all_to_all":
+        expected = torch.stack([tensor[rank].clone() for tensor in inputs])
         return partial(dist.all_to_all_single, out, mine), out, expected
-    expected = torch.stack([_input_of(other, elements, device)[0].clone() for other in range(ranks)])
+    expected = torch.stack([tensor[0].clone() for tensor in inputs])
     return partial(dist.all_gather_into_tensor, out.flatten(), mine[0]), out, expected
 
 
