@@ -1,5 +1,6 @@
 """Making groups, their settings, and their windows."""
 
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -105,6 +106,25 @@ def forked(me):
 
 def test_a_forked_child_is_refused(run_cpu):
     run_cpu(forked, 2)
+
+
+def thread_states(me):
+    def newest():
+        api = ctypes.pythonapi
+        api.PyThreadState_Get.restype = ctypes.c_void_p
+        return api.PyThreadState_GetID(ctypes.c_void_p(api.PyThreadState_Get()))
+
+    def on_the_worker():
+        if me.rank == 1:
+            time.sleep(0.1)
+        return dist.barrier(async_op=True).get_future().then(lambda _: newest()).wait()
+
+    return {on_the_worker() for _ in range(5)} - {newest()}
+
+
+def test_the_worker_makes_one_python_thread_state(run_cpu):
+    """Making one holds a lock in which a child that is forked meanwhile can hang."""
+    assert len(run_cpu(thread_states, 2)[0]) == 1
 
 
 def idle(me):

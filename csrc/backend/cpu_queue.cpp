@@ -1,4 +1,7 @@
 #include <ATen/record_function.h>
+#include <pybind11/pybind11.h>
+
+#include <optional>
 
 #include "backend/queue.h"
 #include "cpu/engine.h"
@@ -6,6 +9,23 @@
 
 namespace crossdock {
 namespace {
+
+// Dropping a tensor takes the GIL, for which a foreign thread would make a new Python thread state each
+// time. That takes a lock which a child forked meanwhile inherits, and older Pythons then hang in it.
+class LastingThreadState {
+ public:
+  LastingThreadState() = default;
+  LastingThreadState(const LastingThreadState&) = delete;
+  LastingThreadState& operator=(const LastingThreadState&) = delete;
+  ~LastingThreadState() {
+    PyEval_RestoreThread(state_);
+    PyThreadState_Clear(state_);
+    PyThreadState_DeleteCurrent();
+  }
+
+ private:
+  PyThreadState* state_ = PyThreadState_New(PyInterpreterState_Main());
+};
 
 class CpuWork : public c10d::Work {
  public:
@@ -47,6 +67,7 @@ class CpuQueue : public Queue {
     auto error = std::make_shared<std::exception_ptr>();
     worker_.post(
         [this, error, timeout = call.timeout, body = std::move(body)] {
+          thread_local const LastingThreadState python;
           try {
             run(timeout, body);
           } catch (...) {
@@ -68,6 +89,11 @@ class CpuQueue : public Queue {
   }
 
   void release() override {
+    // The worker needs the GIL to end, and a group that Python collects is released with it held.
+    std::optional<pybind11::gil_scoped_release> without_gil;
+    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {
+      without_gil.emplace();
+    }
     worker_.stop();
     worker_.run_here([this] { drop_engine(); });
   }
