@@ -23,13 +23,22 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(crossdock_core STATIC
+  csrc/core/atlas.cpp
   csrc/core/roster.cpp
   csrc/core/settings.cpp
   csrc/core/signature.cpp
   csrc/core/status.cpp
+  csrc/transport/address.cpp
+  csrc/transport/frames.cpp
   csrc/transport/mesh.cpp
   csrc/transport/monitor.cpp
+  csrc/transport/network.cpp
+  csrc/transport/nic_choice.cpp
+  csrc/transport/port.cpp
+  csrc/transport/proxy.cpp
   csrc/transport/socket.cpp
+  csrc/transport/switchboard.cpp
+  csrc/transport/tcp_wire.cpp
   csrc/transport/windows.cpp
   csrc/algorithms/job.cpp
   csrc/kernels/topology.cpp
@@ -39,6 +48,22 @@ add_library(crossdock_core STATIC
 target_include_directories(crossdock_core PUBLIC csrc)
 target_compile_definitions(crossdock_core PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(crossdock_core PUBLIC Threads::Threads)
+# Only the header is needed: the library is loaded at run time.
+include(CheckCXXSourceCompiles)
+if(NOT CROSSDOCK_WITH_VERBS)
+  unset(CROSSDOCK_WITH_VERBS CACHE)
+endif()
+check_cxx_source_compiles("#include <infiniband/verbs.h>\nint main() { return IBV_FORK_DISABLED; }" CROSSDOCK_WITH_VERBS)
+if(CROSSDOCK_WITH_VERBS)
+  target_sources(crossdock_core PRIVATE
+    csrc/transport/verbs_library.cpp
+    csrc/transport/verbs_nic.cpp
+    csrc/transport/verbs_wire.cpp)
+  target_link_libraries(crossdock_core PRIVATE ${CMAKE_DL_LIBS})
+else()
+  message(WARNING "Building without RDMA: there is no infiniband/verbs.h of rdma-core 35 or newer")
+  target_sources(crossdock_core PRIVATE csrc/transport/verbs_absent.cpp)
+endif()
 # Lets the compiler turn the branches of float16 conversion into vector selects.
 set_source_files_properties(csrc/cpu/movers.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 

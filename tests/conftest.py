@@ -12,11 +12,24 @@ def pool():
     pool.close()
 
 
-def runner(pool, device):
-    def run(function, size, *arguments, join=(), **options):
-        return pool.run(function, size, device, *arguments, join=None if join is None else options)
+def runner(pool, device, layout):
+    def run(function, ranks, *arguments, join=(), **options):
+        if isinstance(ranks, str):
+            hosts = list(ranks)
+        else:
+            # Interleaved, and uneven for most odd numbers.
+            hosts = [
+                "abc"[rank % (2 if ranks <= 8 else 3)] if layout == "hosts" else "" for rank in range(ranks)
+            ]
+        return pool.run(function, hosts, device, *arguments, join=None if join is None else options)
 
     return run
+
+
+@pytest.fixture(params=["local", "hosts"])
+def layout(request):
+    """All ranks on one host, and then on emulated hosts."""
+    return request.param
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
@@ -25,19 +38,25 @@ def device(request):
 
 
 @pytest.fixture
-def run(pool, device):
-    """run(function, ranks, *arguments, **options), on the CPU and again on the GPUs."""
-    return runner(pool, device)
+def run(pool, device, layout):
+    """run(function, ranks, *arguments, **options), on the CPU and again on the GPUs, in each layout."""
+    return runner(pool, device, layout)
 
 
 @pytest.fixture
-def run_cpu(pool):
-    return runner(pool, "cpu")
+def run_cpu(pool, layout):
+    return runner(pool, "cpu", layout)
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_GPU)])
-def run_cuda(pool, request):
-    return runner(pool, request.param)
+def run_cuda(pool, request, layout):
+    return runner(pool, request.param, layout)
+
+
+@pytest.fixture
+def run_on(pool, device):
+    """As `run`, with a letter for each rank's host in place of the number of ranks."""
+    return runner(pool, device, None)
 
 
 SETTINGS = {

@@ -39,9 +39,18 @@ class Rank:
     size: int
     device: torch.device
     store_path: str
+    hosts: list  # of each rank
 
     def __post_init__(self):
         self._random = random.Random(self.rank)
+
+    @property
+    def spans_hosts(self):
+        return len(set(self.hosts)) > 1
+
+    def by_host(self):
+        """The ranks of each host."""
+        return [[r for r in range(self.size) if self.hosts[r] == host] for host in dict.fromkeys(self.hosts)]
 
     def dawdle(self):
         """Now and then falls behind the others, on the host or on the GPU."""
@@ -63,12 +72,13 @@ class Rank:
         )
 
 
-def run_rank(function, arguments, rank, size, device_type, store_path, join):
+def run_rank(function, arguments, rank, hosts, device_type, store_path, join):
+    os.environ["CROSSDOCK_HOST_ID"] = hosts[rank]
     device = torch.device(device_type)
     if device_type == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    me = Rank(rank, size, device, store_path)
+    me = Rank(rank, len(hosts), device, store_path, hosts)
     try:
         if join is not None:
             me.join(**join)
@@ -92,8 +102,12 @@ class Pool:
     def __init__(self):
         self._workers = []
 
-    def run(self, function, size, device_type, *arguments, join=()):
-        """Returns each rank's result. `join` holds options for the group, or is None for no group."""
+    def run(self, function, hosts, device_type, *arguments, join=()):
+        """Returns each rank's result. `hosts` has each rank's host id.
+
+        `join` holds options for the group, or is None for no group.
+        """
+        size = len(hosts)
         while len(self._workers) < size:
             ours, theirs = CONTEXT.Pipe()
             process = CONTEXT.Process(target=serve, args=(theirs,))
@@ -104,7 +118,7 @@ class Pool:
         with tempfile.TemporaryDirectory() as folder:
             options = None if join is None else dict(join)
             for rank, connection in enumerate(connections):
-                connection.send((function, arguments, rank, size, device_type, f"{folder}/store", options))
+                connection.send((function, arguments, rank, hosts, device_type, f"{folder}/store", options))
             try:
                 outcomes = [self._outcome(connection) for connection in connections]
             except BaseException:

@@ -77,13 +77,14 @@ def rounding(me, dtype, elements):
         inputs.append(bits.to(torch.int16).view(dtype).to(me.device))
     result = inputs[me.rank].clone()
     dist.all_reduce(result)
-    expected = sum(tensor.float() for tensor in inputs).to(dtype)
+    partials = [sum(inputs[rank].float() for rank in ranks).to(dtype) for ranks in me.by_host()]
+    expected = sum(partial.float() for partial in partials).to(dtype)
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("elements", [60, 200_000])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_short_floats_add_in_float32_in_rank_order(run, dtype, elements):
+def test_short_floats_add_in_float32_in_rank_order_on_each_host(run, dtype, elements):
     run(rounding, 3, dtype, elements)
 
 
@@ -294,8 +295,8 @@ def bytes_sent(me):
     assert sent_by(dist.all_reduce, part[:20]) == 20 * (me.size - 1)
 
 
-def test_links_carry_the_minimum(run):
-    run(bytes_sent, 4)
+def test_links_carry_the_minimum(run_on):
+    run_on(bytes_sent, "aaaa")
 
 
 def bad_arguments(me):

@@ -147,15 +147,22 @@ def rounding_order(me):
 
     outputs = (x[:, None] * scales[ids][..., None]).float()
     holders = ids // 4
+
+    def partial(same):
+        return sum(outputs[:, j] * same[:, j, None] for j in range(6)).bfloat16()
+
     total = torch.zeros_like(x, dtype=torch.float32)
-    for slot in range(6):
-        same = holders == holders[:, slot, None]
-        partial = sum(outputs[:, j] * same[:, j, None] for j in range(6)).bfloat16()
-        total += partial * ~same[:, slot + 1 :].any(1, keepdim=True)
+    if me.spans_hosts:
+        for ranks in me.by_host():
+            total += sum(partial(holders == rank).float() for rank in ranks).bfloat16()
+    else:
+        for slot in range(6):
+            same = holders == holders[:, slot, None]
+            total += partial(same) * ~same[:, slot + 1 :].any(1, keepdim=True)
     assert_equal(out, total.bfloat16())
 
 
-def test_partials_round_once_and_add_by_last_slot(run):
+def test_partials_round_once_and_add_in_a_fixed_order(run):
     run(rounding_order, 4)
 
 
@@ -212,8 +219,8 @@ def bytes_sent(me):
     assert crossdock.stats()["peer_bytes_sent"] == dispatched + 2048 * returned
 
 
-def test_a_token_crosses_to_a_rank_once(run):
-    run(bytes_sent, 4)
+def test_a_token_crosses_to_a_rank_once(run_on):
+    run_on(bytes_sent, "aaaa")
 
 
 def bad_arguments(me):

@@ -25,13 +25,18 @@ def test_the_group_has_its_name(run_cpu):
     run_cpu(identity, 2)
 
 
+def bytes_sent():
+    stats = crossdock.stats()
+    return stats["network_bytes_sent" if os.environ["CROSSDOCK_HOST_ID"] else "peer_bytes_sent"]
+
+
 def beside_gloo(me):
     me.join("cpu:gloo,cuda:crossdock")
     assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo"
     tensor = torch.ones(3, device=me.device)
     dist.all_reduce(tensor)
     assert tensor.tolist() == [2, 2, 2]
-    assert (crossdock.stats()["peer_bytes_sent"] > 0) == (me.device.type == "cuda")
+    assert (bytes_sent() > 0) == (me.device.type == "cuda")
     with pytest.raises(ValueError, match="must use the crossdock backend, not gloo"):
         crossdock.stats(dist.new_group(backend="gloo"))
 
@@ -49,12 +54,13 @@ def windows(me):
     }
     crossdock.reserve(None, me.device)
     assert crossdock.stats()["window_bytes"] == 6 * MIB
+    assert (crossdock.stats()["network"] is not None) == me.spans_hosts
     check_collectives(me, 50000)
-    sent = crossdock.stats()["peer_bytes_sent"]
+    sent = bytes_sent()
     crossdock.release()
-    assert (crossdock.stats()["window_bytes"], crossdock.stats()["peer_bytes_sent"]) == (0, sent)
+    assert (crossdock.stats()["window_bytes"], bytes_sent()) == (0, sent)
     check_collectives(me, 50000)
-    assert crossdock.stats()["peer_bytes_sent"] == 2 * sent > 0
+    assert bytes_sent() == 2 * sent > 0
 
 
 def test_reserve_release_and_stats(run):

@@ -2,34 +2,17 @@
 
 #include "algorithms/lanes.h"
 #include "algorithms/pipeline.h"
-#include "algorithms/row_chunks.h"
+#include "algorithms/summing.h"
 
 namespace crossdock {
 
-// Rows to tokens: combine, and the backward of dispatch. An expert's rank adds up its own rows for a
-// token, in top-k order, and pushes that partial to the token's owner. The owner adds the partials,
-// ordered by the last top-k slot that each rank holds.
-class Combine {
+// Combine on one host. An expert's rank adds up its own rows for a token, in top-k order, and pushes that
+// partial to the token's owner. The owner adds the partials, ordered by the last top-k slot that each
+// rank holds.
+class Combine : public Summing {
  public:
-  struct Arguments {
-    Plan plan;
-    DType dtype;
-    uint64_t row_bytes;
-    const std::byte* rows;
-    std::byte* tokens;
-    const float* weights = nullptr;  // [rows], optional
-
-    // One float per row can travel back to the row's top-k slot.
-    bool returns_values = false;
-    const float* row_values = nullptr;  // [rows]
-    float* slot_values = nullptr;       // [tokens][top_k]
-  };
-
   Combine(const Geometry& geometry, const Arguments& arguments)
-      : a_(arguments),
-        chunks_(geometry, allowance(geometry, a_.plan), a_.plan, a_.row_bytes, sizeof(float),
-                geometry.ranks()),
-        aligned_(chunks_.aligned_with(a_.rows, a_.tokens)) {
+      : Summing(geometry, allowance(geometry, arguments.plan), arguments, geometry.ranks()) {
     const uint32_t ranks = geometry.ranks();
     const uint32_t slot = chunks_.slot_bytes();
     const Flight flight = geometry.flight(allowance(geometry, a_.plan), slot, ranks, chunks_.count());
@@ -49,7 +32,11 @@ class Combine {
                              : inboxes_.read(task.chunk, ex.everyone(),
                                              inboxes_.next_in_slot(task.chunk) < pipeline_.chunks());
     if (pushes) {
-      list_rows(ex, chunk, owner, turn);
+      std::byte* slot = inboxes_.slot(ex, owner, ex.rank(), turn);
+      list_rows(ex, chunk, owner, [&](int token) {
+        ex.peer_bytes_sent += owner != ex.rank() ? chunk.bytes : 0;
+        return chunks_.row_in(slot, token);
+      });
     } else {
       chunk.tokens = chunk.tokens_below(a_.plan.tokens);
       list_partials(ex, chunk, turn);
@@ -67,30 +54,10 @@ class Combine {
     return true;
   }
 
-  template <class Use>
-  CROSSDOCK_SHARED void for_each_result(const Context& /*context*/, Use use) const {
-    use(Span{a_.tokens, a_.plan.tokens * a_.row_bytes});
-    if (a_.returns_values) {
-      use(Span{reinterpret_cast<std::byte*>(a_.slot_values), sizeof(float) * a_.plan.tokens * a_.plan.top_k});
-    }
-  }
-
  private:
   // With more ranks than top-k slots, most rows of an inbox stay empty.
   static Allowance allowance(const Geometry& geometry, const Plan& plan) {
     return geometry.inboxes.times(std::clamp(geometry.ranks() / plan.top_k, 1, Batch::kRows));
-  }
-
-  // A partial for each token that came here, from its rows.
-  template <class Executor>
-  CROSSDOCK_SHARED void list_rows(Executor& ex, const RowChunk& chunk, int owner, const Turn& turn) const {
-    std::byte* slot = inboxes_.slot(ex, owner, ex.rank(), turn);
-    recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens,
-                const_cast<std::byte*>(a_.rows) + chunk.column, a_.row_bytes, [&](int token, int count) {
-                  ex.batch().row[token] = count > 0 ? chunks_.row_in(slot, token) : nullptr;
-                  ex.batch().count[token] = count;
-                  ex.peer_bytes_sent += count > 0 && owner != ex.rank() ? chunk.bytes : 0;
-                });
   }
 
   // Each of this rank's tokens, from its partials.
@@ -137,9 +104,6 @@ class Combine {
     });
   }
 
-  Arguments a_;
-  RowChunks chunks_;
-  bool aligned_;
   Inboxes inboxes_;
   Pipeline<2> pipeline_;
 };

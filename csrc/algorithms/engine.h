@@ -4,7 +4,7 @@
 
 #include "algorithms/job.h"
 #include "transport/monitor.h"
-#include "transport/windows.h"
+#include "transport/network.h"
 
 namespace crossdock {
 
@@ -17,12 +17,15 @@ class Engine {
   virtual ~Engine() = default;
 
   // On the CPU this returns when the job is done. On a GPU it returns once the job is launched,
-  // except for a Route, which it waits for. Throws the group's failure, if it is known.
+  // except for a route, which it waits for. Throws the group's failure, if it is known.
   virtual void run(const Operation& operation, const Job& job) = 0;
 
-  // Counts finished jobs only.
+  // These count finished jobs only.
   virtual uint64_t peer_bytes_sent() = 0;
+  uint64_t network_bytes_sent() { return monitor_->port() != nullptr ? monitor_->port()->bytes_sent() : 0; }
 
+  // The wire's name, or null on one host.
+  [[nodiscard]] const char* network() const { return network_; }
   [[nodiscard]] const Geometry& geometry() const { return geometry_; }
   [[nodiscard]] Monitor& monitor() { return *monitor_; }
   [[nodiscard]] const RouteSummary& last_route() const { return status_->route; }
@@ -31,19 +34,31 @@ class Engine {
  protected:
   Engine() = default;
 
+  // The end of the set-up. `port` is null on one host, and else `atlas` is where executors can read it.
+  void start(Mesh mesh, std::unique_ptr<Port> port, const Atlas* atlas, bool watch_kernels) {
+    const Windows& polled = port ? boards_ : windows_;
+    station_ = {polled.first.get(), progress_.get(),    status_.get(),
+                geometry_.layout,   mesh.roster().rank, mesh.seat()};
+    if (port) {
+      station_.far = {atlas, windows_.first.get(), port->commands(), &port->doorbell(), geometry_.host};
+    }
+    monitor_ = std::make_unique<Monitor>(std::move(mesh), std::move(port), *status_, watch_kernels);
+  }
+
   Context context_for(const Operation& operation, Ending ending) {
-    const Station station{windows_.first.get(), progress_.get(), status_.get(), geometry_.layout,
-                          monitor_->roster().rank};
-    return make_context(station, operation, timeout_, ++launches_, ending);
+    return make_context(station_, operation, timeout_, ++launches_, ending);
   }
 
   Windows windows_;
+  Windows boards_;
   Geometry geometry_{};
+  const char* network_ = nullptr;
   std::shared_ptr<Progress> progress_;
   std::shared_ptr<Status> status_;
   std::unique_ptr<Monitor> monitor_;
 
  private:
+  Station station_{};
   std::chrono::nanoseconds timeout_{};
   uint64_t launches_ = 0;
 };

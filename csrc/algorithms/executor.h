@@ -11,9 +11,10 @@
 //   signal(peers, at, value)  stores a flag in each peer's window, ordered after all that the team has
 //                             read or written in windows
 //   now(), backoff()          for waits
+//   wake_proxy()              after a command; a kernel cannot, so its host does
 //
 // and the data movers, each of which is a barrier before and after. All but the reductions read at
-// most Geometry::widest_row bytes.
+// most Geometry::widest_row bytes, except that a copy may have kWidestCopy.
 //
 //   copy(to, from, bytes, flow)
 //   fan_out(shape)                        each row, in a ring, to its links
@@ -55,7 +56,7 @@ struct Flow {
 // are used, the entries between the links have index 0.
 struct Batch {
   static constexpr int kRows = 16;
-  static constexpr int kLinks = kMaxRanks;
+  static constexpr int kLinks = greater(kMaxSeats, kMaxHosts);
 
   std::array<std::byte*, kRows> row;
   std::array<int32_t, kRows> count;

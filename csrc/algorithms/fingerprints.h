@@ -14,8 +14,8 @@ constexpr uint64_t fingerprint_stamp(uint64_t sequence) {
   return (sequence | uint64_t{1} << (63 - kFingerprintBits)) << kFingerprintBits;
 }
 
-CROSSDOCK_SHARED uint64_t* fingerprint_in(const Context& context, uint64_t sequence, int owner, int writer) {
-  return reinterpret_cast<uint64_t*>(context.windows + context.layout.half(owner, sequence) +
+CROSSDOCK_SHARED uint64_t* fingerprint_in(const Context& context, uint64_t sequence, int seat, int writer) {
+  return reinterpret_cast<uint64_t*>(context.windows + context.layout.half(seat, sequence) +
                                      Layout::fingerprint(writer));
 }
 
@@ -27,7 +27,7 @@ CROSSDOCK_SHARED uint64_t fingerprint_word(const Context& context, const Spans& 
 enum class Verdict : uint8_t { kAbsent, kAgrees, kDiffers };
 
 CROSSDOCK_SHARED Verdict compare_fingerprint(const Context& context, uint64_t sequence, int peer) {
-  uint64_t* words = fingerprint_in(context, sequence, context.rank, peer);
+  uint64_t* words = fingerprint_in(context, sequence, context.seat, peer);
   uint64_t differences = 0;
   CROSSDOCK_UNROLL
   for (int i = 0; i < kFingerprintWords; ++i) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/atlas.h"
 #include "transport/layout.h"
 
 namespace crossdock {
@@ -31,8 +32,22 @@ struct Geometry {
   uint32_t max_depth;
   uint32_t executors;  // tasks that a rank runs at once
   uint32_t direct_executors;
+  const Atlas* atlas = nullptr;  // if the group spans hosts
+  int host = 0;                  // this rank's
 
   [[nodiscard]] constexpr int ranks() const { return layout.ranks(); }
+
+  // The same executors in a group that spans hosts, where every slot is a message on the network.
+  [[nodiscard]] constexpr Geometry across_hosts(const Atlas& hosts, int rank, Allowance lanes) const {
+    constexpr uint32_t kSmallestMessage = 16 * kKiB;
+    Geometry far = *this;
+    far.layout = Layout::across_hosts(layout.window_bytes(), hosts.ranks());
+    far.smallest_piece = lesser(kSmallestMessage, lanes.slot);
+    far.ring = far.inboxes = lanes;
+    far.atlas = &hosts;
+    far.host = hosts.host_of(rank);
+    return far;
+  }
 
   // `wanted`, or less if the window could not hold a few such slots for each of `lanes`.
   [[nodiscard]] constexpr uint32_t fit_slot(uint32_t wanted, uint32_t lanes) const {

@@ -4,6 +4,13 @@ namespace crossdock {
 
 Job choose_algorithm(const Geometry& geometry, const Operation& operation, Reduction reduction) {
   const Kind kind = operation.signature.kind;
+  const bool shares = kind == Kind::kAllGather || kind == Kind::kBroadcast;
+  if (geometry.atlas != nullptr) {
+    if (!reduction.is_copy()) {
+      return FarReduce(geometry, operation, reduction);
+    }
+    return shares ? Job(FarShare(geometry, operation)) : Job(FarExchange(geometry, operation));
+  }
   const int ranks = geometry.ranks();
   const uint32_t limit = geometry.layout.direct_bytes();
   const uint64_t bytes = greater(longest(operation.sent, ranks), longest(operation.received, ranks));
@@ -16,15 +23,26 @@ Job choose_algorithm(const Geometry& geometry, const Operation& operation, Reduc
   if (kind == Kind::kAllReduce ? one_hop : bytes <= limit) {
     return Direct(geometry, operation, reduction, limit);
   }
-  switch (kind) {
-    case Kind::kAllReduce:
-      return AllReduce(geometry, operation, reduction);
-    case Kind::kAllGather:
-    case Kind::kBroadcast:
-      return Share(geometry, operation);
-    default:
-      return Exchange(geometry, operation, reduction, kind == Kind::kAllToAll ? limit : 0);
+  if (kind == Kind::kAllReduce) {
+    return AllReduce(geometry, operation, reduction);
   }
+  return shares ? Job(Share(geometry, operation))
+                : Job(Exchange(geometry, operation, reduction, kind == Kind::kAllToAll ? limit : 0));
+}
+
+Job route_job(const Geometry& geometry, const Counting::Arguments& arguments) {
+  return geometry.atlas != nullptr ? Job(FarRoute(geometry, arguments)) : Job(Route(geometry, arguments));
+}
+
+Job dispatch_job(const Geometry& geometry, const Spreading::Arguments& arguments, bool scaled) {
+  if (geometry.atlas != nullptr) {
+    return scaled ? Job(FarScaledDispatch(geometry, arguments)) : Job(FarDispatch(geometry, arguments));
+  }
+  return scaled ? Job(ScaledDispatch(geometry, arguments)) : Job(Dispatch(geometry, arguments));
+}
+
+Job combine_job(const Geometry& geometry, const Summing::Arguments& arguments) {
+  return geometry.atlas != nullptr ? Job(FarCombine(geometry, arguments)) : Job(Combine(geometry, arguments));
 }
 
 }  // namespace crossdock

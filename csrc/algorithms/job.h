@@ -7,15 +7,28 @@
 #include "algorithms/direct.h"
 #include "algorithms/dispatch.h"
 #include "algorithms/exchange.h"
+#include "algorithms/far_combine.h"
+#include "algorithms/far_dispatch.h"
+#include "algorithms/far_exchange.h"
+#include "algorithms/far_reduce.h"
+#include "algorithms/far_route.h"
+#include "algorithms/far_share.h"
 #include "algorithms/route.h"
 #include "algorithms/share.h"
 
 namespace crossdock {
 
-using Job = std::variant<Direct, Exchange, Share, AllReduce, Route, Dispatch, ScaledDispatch, Combine>;
+using Job =
+    std::variant<Direct, Exchange, Share, AllReduce, Route, Dispatch, ScaledDispatch, Combine, FarExchange,
+                 FarShare, FarReduce, FarRoute, FarDispatch, FarScaledDispatch, FarCombine>;
 
 // Picks a collective's algorithm by its longest message. All ranks see the same one, except in an
 // all_to_all, whose two algorithms work together.
 Job choose_algorithm(const Geometry& geometry, const Operation& operation, Reduction reduction);
+
+Job route_job(const Geometry& geometry, const Counting::Arguments& arguments);
+// `scaled`: by the arguments' scaling.
+Job dispatch_job(const Geometry& geometry, const Spreading::Arguments& arguments, bool scaled = false);
+Job combine_job(const Geometry& geometry, const Summing::Arguments& arguments);
 
 }  // namespace crossdock

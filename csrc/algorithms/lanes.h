@@ -25,7 +25,7 @@ struct Turn {
   template <class Executor>
   CROSSDOCK_SHARED bool begin(Executor& ex) const {
     // A writer waits for the credits of the lap before, if there was one.
-    const uint64_t wanted = tag(ex, writes ? lap - 1 : lap);
+    const uint64_t wanted = lap_tag(ex, writes ? lap - 1 : lap);
     return await_all(ex, {peers.first, writes && lap == 0 ? 0 : peers.count}, [&](int peer) {
       const uint32_t at = ex.context.layout.flag(awaited, peer, slot);
       return load_flag(*ex.template window<uint64_t>(ex.rank(), at)) == wanted;
@@ -35,15 +35,8 @@ struct Turn {
   template <class Executor>
   CROSSDOCK_SHARED void end(Executor& ex) const {
     if (answers) {
-      ex.signal(peers, ex.context.layout.flag(answered, ex.rank(), slot), tag(ex, lap));
+      ex.signal(peers, ex.context.layout.flag(answered, ex.rank(), slot), lap_tag(ex, lap));
     }
-  }
-
- private:
-  // The salt keeps ranks that disagree from taking each other's slots for their own kind.
-  CROSSDOCK_SHARED static uint64_t tag(const ExecutorBase& ex, uint32_t lap) {
-    constexpr int kLapBits = 16;
-    return ((((ex.sequence << kLapBits) | (lap % (1U << kLapBits))) + ex.context.salt) << 1) | 1;
   }
 };
 

@@ -4,7 +4,9 @@
 #include <chrono>
 #include <string_view>
 
+#include "core/atlas.h"
 #include "core/status.h"
+#include "transport/commands.h"
 #include "transport/layout.h"
 
 namespace crossdock {
@@ -51,19 +53,35 @@ struct Progress {
   uint64_t sequence;
   uint64_t owner;  // the launch that is running, or that failed
   uint64_t peer_bytes_sent;
+  uint64_t commands_posted;
+  uint64_t commands_taken;  // as last read from the queue
   uint32_t failed;
   uint32_t parties_done;
   uint32_t blocks_counted;
   uint32_t first_bad_id;  // as the complement of its position, so that zero means none
 };
 
+class Doorbell;
+
+// What a rank has besides, in a group that spans hosts.
+struct Fabric {
+  const Atlas* atlas = nullptr;
+  std::byte* windows = nullptr;
+  CommandQueue* commands = nullptr;
+  Doorbell* doorbell = nullptr;
+  int host = 0;
+  bool captured = false;  // the launch is in a CUDA graph
+};
+
 // Where a rank works.
 struct Station {
-  std::byte* windows;
+  std::byte* windows;  // by seat; across hosts, the boards
   Progress* progress;
   Status* status;
   Layout layout;
   int rank;
+  int seat = rank;
+  Fabric far{};
 };
 
 // Everything that an executor is told, apart from its job.

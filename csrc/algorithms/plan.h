@@ -55,6 +55,7 @@ struct Plan {
   int rows = 0;
   Visit* visits = nullptr;     // [most_tokens][ranks]
   int32_t* entries = nullptr;  // [rows]: row numbers, by owner, then token, then top-k slot
+  uint8_t* slots = nullptr;    // [rows]: each row's top-k slot; only across hosts
 
   // The indices that Route counts by: one per expert, then one per rank.
   [[nodiscard]] constexpr int keys() const { return placement.experts + placement.ranks; }

@@ -9,8 +9,13 @@ namespace crossdock {
 struct Reduction {
   DType dtype = DType::kOther;
   ReduceOp op = ReduceOp::kNone;
+  uint16_t divisor = 0;  // of an average; zero: the number of inputs
 
   [[nodiscard]] constexpr bool is_copy() const { return op == ReduceOp::kNone; }
+  // What to divide the fold of some inputs by, or zero.
+  [[nodiscard]] constexpr int divisor_for(int inputs) const {
+    return op != ReduceOp::kAverage ? 0 : (divisor != 0 ? divisor : inputs);
+  }
 };
 
 // Inputs are folded in order, in the wide type, and rounded once. Weights apply to floating-point

@@ -26,7 +26,7 @@ class RowChunks {
   constexpr RowChunks(const Geometry& geometry, Allowance allowance, const Plan& plan, uint64_t row_bytes,
                       uint32_t note_bytes, uint32_t lanes)
       : row_bytes_(row_bytes), most_tokens_(plan.most_tokens) {
-    const uint32_t notes = note_bytes * plan.top_k;
+    const uint32_t notes = round_up(note_bytes * plan.top_k, geometry.atlas != nullptr ? kVectorBytes : 1);
     const uint32_t room =
         geometry.fit_slot(greater(geometry.widest_row, allowance.slot) + notes + Layout::kLine, lanes);
     const uint32_t widest =
@@ -36,7 +36,11 @@ class RowChunks {
                                                  : round_up(ceil_div(row_bytes, pieces()), Layout::kLine));
 
     // Small batches get small chunks, so that every executor has one.
-    const int64_t share = int64_t{plan.most_tokens} * geometry.ranks() / geometry.executors;
+    int64_t share = int64_t{plan.most_tokens} * geometry.ranks() / geometry.executors;
+    if (geometry.atlas != nullptr) {
+      share = greater(int64_t{plan.most_tokens} * geometry.atlas->hosts() / geometry.executors,
+                      lesser<int64_t>(ceil_div(kGoodMessage, greater(pitch_, 1)), plan.most_tokens));
+    }
     const uint32_t fitting = lesser(allowance.slot / greater(round_up(pitch_, kVectorBytes), 1),
                                     (room - kVectorBytes) / (pitch_ + notes));
     const int batch_limit = lesser(Batch::kRows, Batch::kLinks / plan.top_k);
@@ -52,6 +56,9 @@ class RowChunks {
   }
   [[nodiscard]] constexpr uint32_t pieces() const { return pieces_.value(); }
   [[nodiscard]] constexpr uint32_t slot_bytes() const { return slot_bytes_; }
+  [[nodiscard]] constexpr int tokens_within(uint32_t bytes) const {
+    return static_cast<int>(greater(bytes / greater(round_up(pitch_, kVectorBytes), 1), 1));
+  }
 
   [[nodiscard]] bool aligned_with(const void* rows, const void* tokens) const {
     return row_bytes_ % kVectorBytes == 0 && is_aligned(rows, kVectorBytes) &&
@@ -75,6 +82,9 @@ class RowChunks {
   }
 
  private:
+  // Shorter writes waste a NIC.
+  static constexpr uint32_t kGoodMessage = 64 * kKiB;
+
   uint64_t row_bytes_ = 0;
   int most_tokens_ = 0;
   int tokens_ = 0;

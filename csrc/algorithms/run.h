@@ -8,7 +8,7 @@
 // `for_each_result(context, visit)`.
 #pragma once
 
-#include "algorithms/wait.h"
+#include "algorithms/far_flags.h"
 
 namespace crossdock {
 
@@ -34,7 +34,11 @@ CROSSDOCK_SHARED void run_tasks(Executor& ex, const Job& job) {
   const uint32_t tasks = job.tasks();
   uint32_t ticket = ex.claim();
   if (ticket == 0) {
-    announce(ex);
+    if constexpr (kIsFar<Job>) {
+      announce_far(ex);
+    } else {
+      announce(ex);
+    }
   }
   for (; ticket < tasks; ticket = ex.claim()) {
     if (!job.run(ex, ticket)) {

@@ -21,7 +21,7 @@ CROSSDOCK_SHARED_COLD inline void report(const Context& context, uint64_t sequen
   fault.peer = obstacle.peer;
   fault.sequence = sequence;
   fault.timeout_ns = context.timeout_ns;
-  uint64_t* found = fingerprint_in(context, sequence, context.rank, obstacle.peer);
+  uint64_t* found = fingerprint_in(context, sequence, context.seat, obstacle.peer);
   for (int i = 0; i < kFingerprintWords; ++i) {
     fault.expected[i] = fingerprint_word(context, context.received, obstacle.peer, i);
     fault.found[i] = load_word(found[i]) & kFingerprintMask;
@@ -35,17 +35,28 @@ CROSSDOCK_SHARED_COLD inline void report(const Context& context, uint64_t sequen
 CROSSDOCK_SHARED_COLD inline Obstacle find_obstacle(const Context& context, uint64_t sequence,
                                                     uint64_t elapsed_ns, int awaited) {
   // Read first: a peer's reason for leaving reaches the abort word before its departure shows.
-  const bool departed = load_flag(context.status->departed[awaited]) != 0;
+  Status& status = *context.status;
+  int departed = load_flag(status.departed[awaited]) != 0 ? awaited : Atlas::kNobody;
+  if (context.far.atlas != nullptr && departed == Atlas::kNobody) {
+    departed = static_cast<int>(load_flag(status.lost)) - 1;
+  }
   for (int peer = 0; peer < context.layout.ranks(); ++peer) {
-    if (compare_fingerprint(context, sequence, peer) == Verdict::kDiffers) {
+    const Verdict verdict = compare_fingerprint(context, sequence, peer);
+    if (verdict == Verdict::kDiffers) {
       return {Cause::kMismatch, peer};
     }
+    // Across hosts, those who wait for a rank may not be those who see it leave.
+    if (verdict == Verdict::kAbsent && context.far.atlas != nullptr &&
+        load_flag(status.departed[peer]) != 0 &&
+        compare_fingerprint(context, sequence, peer) == Verdict::kAbsent) {
+      departed = peer;
+    }
   }
-  if (load_word(context.progress->failed) != 0 || load_flag(context.status->abort) != 0) {
+  if (load_word(context.progress->failed) != 0 || load_flag(status.abort) != 0) {
     return {Cause::kAborted, awaited};
   }
-  if (departed) {
-    return {Cause::kDeparted, awaited};
+  if (departed != Atlas::kNobody) {
+    return {Cause::kDeparted, departed};
   }
   return {elapsed_ns > context.timeout_ns ? Cause::kTimeout : Cause::kNone, awaited};
 }
@@ -65,6 +76,13 @@ CROSSDOCK_SHARED bool await(Executor& ex, int peer, Ready ready) {
     }
   }
   return true;
+}
+
+// What a flag holds: the operation and the lap. The salt keeps ranks that disagree from taking each
+// other's slots for their own kind.
+CROSSDOCK_SHARED uint64_t lap_tag(const ExecutorBase& ex, uint32_t lap) {
+  constexpr int kLapBits = 16;
+  return ((((ex.sequence << kLapBits) | (lap % (1U << kLapBits))) + ex.context.salt) << 1) | 1;
 }
 
 // The team waits until `ready(peer)` for each of `peers`. The last lanes poll, so that the first

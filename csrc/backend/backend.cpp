@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
 namespace crossdock {
 namespace {
 
@@ -10,6 +13,7 @@ class TorchStore : public Store {
   explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
 
   void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
+  int64_t increment(const std::string& key) override { return store_->add(key, 1); }
   bool has(const std::vector<std::string>& keys) override { return store_->check(keys); }
 
   std::vector<std::string> get(const std::vector<std::string>& keys) override {
@@ -18,6 +22,13 @@ class TorchStore : public Store {
       values.emplace_back(value.begin(), value.end());
     }
     return values;
+  }
+
+  std::string host() override {
+    auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store_.get());
+    const auto inner = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store_;
+    const auto* tcp = dynamic_cast<const c10d::TCPStore*>(inner.get());
+    return tcp != nullptr ? tcp->getHost() : "";
   }
 
  private:
@@ -45,7 +56,8 @@ Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& ros
 
   const std::string key = fresh_key(*store, rank_);
   auto meeting = [&](const char* device) {
-    return Meeting{std::make_shared<TorchStore>(store), text(key, "/", device), roster, timeout};
+    return Meeting{std::make_shared<TorchStore>(store), text(key, "/", device), roster, timeout,
+                   settings.host_id};
   };
   queues_.push_back(make_cpu_queue(meeting("cpu"), settings));
   if (auto cuda = make_cuda_queue(meeting("cuda"), settings)) {
@@ -105,17 +117,25 @@ void Backend::check() {
 void Backend::release() {
   check();
   for (const auto& queue : queues_) {
-    bytes_sent_before_release_ += queue->peer_bytes_sent();
+    peer_bytes_before_release_ += queue->peer_bytes_sent();
+    if (const auto engine = queue->engine()) {
+      network_bytes_before_release_ += engine->network_bytes_sent();
+    }
     queue->release();
   }
 }
 
 Backend::Stats Backend::stats() {
   TORCH_CHECK(!in_forked_child(), "a crossdock group cannot be used from a forked process");
-  Stats stats{.peer_bytes_sent = bytes_sent_before_release_};
+  Stats stats{.peer_bytes_sent = peer_bytes_before_release_,
+              .network_bytes_sent = network_bytes_before_release_};
   for (const auto& queue : queues_) {
     stats.peer_bytes_sent += queue->peer_bytes_sent();
-    stats.window_bytes = greater(stats.window_bytes, queue->window_bytes());
+    if (const auto engine = queue->engine()) {
+      stats.window_bytes = greater(stats.window_bytes, engine->geometry().layout.window_bytes());
+      stats.network_bytes_sent += engine->network_bytes_sent();
+      stats.network = engine->network();
+    }
   }
   return stats;
 }

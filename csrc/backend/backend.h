@@ -19,6 +19,8 @@ class Backend : public c10d::Backend {
   struct Stats {
     uint64_t window_bytes = 0;
     uint64_t peer_bytes_sent = 0;
+    uint64_t network_bytes_sent = 0;
+    const char* network = nullptr;
   };
 
   Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
@@ -81,7 +83,8 @@ class Backend : public c10d::Backend {
   pid_t process_;
   std::atomic<bool> closed_ = false;
   std::atomic<uint64_t> calls_ = 0;
-  std::atomic<uint64_t> bytes_sent_before_release_ = 0;
+  std::atomic<uint64_t> peer_bytes_before_release_ = 0;
+  std::atomic<uint64_t> network_bytes_before_release_ = 0;
   std::atomic<uint32_t> routings_ = 0;
 };
 

@@ -65,6 +65,8 @@ void bind_backend(py::module_& module) {
       .def_readonly("window_bytes", &Settings::window_bytes)
       .def_readonly("num_sms", &Settings::num_sms)
       .def_readonly("peer_access", &Settings::peer_access)
+      .def_readonly("host_id", &Settings::host_id)
+      .def_readonly("ifname", &Settings::ifname)
       .def_readwrite("bulk_copies", &Settings::bulk_copies)
       .def_readwrite("first_sequence", &Settings::first_sequence)
       .def_readwrite("max_depth", &Settings::max_depth);
@@ -78,7 +80,8 @@ void bind_backend(py::module_& module) {
           "stats",
           [](Backend& backend) {
             const Backend::Stats stats = backend.stats();
-            return std::pair(stats.window_bytes, stats.peer_bytes_sent);
+            return std::tuple(stats.window_bytes, stats.peer_bytes_sent, stats.network_bytes_sent,
+                              stats.network);
           },
           WithoutGil());
 

@@ -34,11 +34,6 @@ void Queue::drop_engine() {
   dropped.swap(engine_);
 }
 
-uint64_t Queue::window_bytes() const {
-  const auto current = engine();
-  return current ? current->geometry().layout.window_bytes() : 0;
-}
-
 void Queue::check() const {
   if (const auto current = engine()) {
     current->monitor().check();

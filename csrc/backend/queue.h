@@ -45,14 +45,13 @@ class Queue {
   virtual void release() = 0;
 
   // These may be called from any thread at any time.
-  [[nodiscard]] uint64_t window_bytes() const;
+  [[nodiscard]] std::shared_ptr<Engine> engine() const;
   void check() const;
   void abort();
 
  protected:
   using MakeEngine = std::function<std::shared_ptr<Engine>(const Meeting&)>;
 
-  [[nodiscard]] std::shared_ptr<Engine> engine() const;
   // Collective. Only from the call whose turn it is.
   std::shared_ptr<Engine> make_engine(std::chrono::milliseconds timeout, const MakeEngine& make);
   void drop_engine();

@@ -137,8 +137,8 @@ Routing::Dispatched Routing::dispatch(const c10::intrusive_ptr<Backend>& backend
     result.counts = self.allocate(local, at::kInt);
     self.number_ = backend->next_routing();
     engine.run(self.operation(Kind::kRoute, x, flags),
-               Route(geometry, {plan, prefixes, ids.data_ptr(), ids.scalar_type() == at::kLong,
-                                data_of<int32_t>(result.offsets), data_of<int32_t>(result.counts)}));
+               route_job(geometry, {plan, prefixes, ids.data_ptr(), ids.scalar_type() == at::kLong,
+                                    data_of<int32_t>(result.offsets), data_of<int32_t>(result.counts)}));
 
     const Roster& roster = engine.monitor().roster();
     self.accept(engine.last_route(), roster);
@@ -146,9 +146,11 @@ Routing::Dispatched Routing::dispatch(const c10::intrusive_ptr<Backend>& backend
       TORCH_CHECK(engine.last_route().rows <= kMaxRoutedRows, "it would receive ", engine.last_route().rows,
                   " rows, and the limit is ", kMaxRoutedRows);
       const int64_t visits = int64_t{plan.most_tokens} * geometry.ranks();
-      self.visits_and_entries_ = self.allocate((2 * visits) + plan.rows, at::kInt);
+      const int64_t slot_words = geometry.atlas != nullptr ? ceil_div(plan.rows, 4) : 0;
+      self.visits_and_entries_ = self.allocate((2 * visits) + plan.rows + slot_words, at::kInt);
       plan.visits = data_of<Visit>(self.visits_and_entries_);
       plan.entries = data_of<int32_t>(self.visits_and_entries_) + (2 * visits);
+      plan.slots = reinterpret_cast<uint8_t*>(plan.entries + plan.rows);
       result.rows = self.allocate({plan.rows, x.size(1)}, x.scalar_type());
       result.weights = weights ? MaybeTensor(self.allocate(plan.rows, at::kFloat)) : std::nullopt;
     } catch (const c10::Error& error) {
@@ -158,13 +160,13 @@ Routing::Dispatched Routing::dispatch(const c10::intrusive_ptr<Backend>& backend
       throw;
     }
     engine.run(self.operation(Kind::kDispatch, x, flags),
-               Dispatch(geometry, {.plan = plan,
-                                   .row_bytes = row_bytes(x),
-                                   .tokens = data_of(tokens),
-                                   .rows = data_of(result.rows),
-                                   .prefixes = &prefixes,
-                                   .token_weights = data_of<float>(weights),
-                                   .row_weights = data_of<float>(result.weights)}));
+               dispatch_job(geometry, {.plan = plan,
+                                       .row_bytes = row_bytes(x),
+                                       .tokens = data_of(tokens),
+                                       .rows = data_of(result.rows),
+                                       .prefixes = &prefixes,
+                                       .token_weights = data_of<float>(weights),
+                                       .row_weights = data_of<float>(result.weights)}));
   });
   return result;
 }
@@ -178,12 +180,12 @@ at::Tensor Routing::combine(const at::Tensor& y, const MaybeTensor& weights, boo
   run("crossdock:combine", [&](Engine& engine) {
     const uint8_t flags = flag(needs_grad, kRowsNeedGrad) | flag(weights.has_value(), kWeighted);
     engine.run(operation(Kind::kCombine, y, flags),
-               Combine(engine.geometry(), {.plan = plan_,
-                                           .dtype = dtype_of(y),
-                                           .row_bytes = row_bytes(y),
-                                           .rows = data_of(rows),
-                                           .tokens = data_of(out),
-                                           .weights = data_of<float>(row_weights)}));
+               combine_job(engine.geometry(), {.plan = plan_,
+                                               .dtype = dtype_of(y),
+                                               .row_bytes = row_bytes(y),
+                                               .rows = data_of(rows),
+                                               .tokens = data_of(out),
+                                               .weights = data_of<float>(row_weights)}));
   });
   return out;
 }
@@ -200,14 +202,14 @@ std::pair<MaybeTensor, MaybeTensor> Routing::dispatch_backward(const MaybeTensor
       weights ? MaybeTensor(allocate({plan_.tokens, plan_.top_k}, at::kFloat)) : std::nullopt;
   run("crossdock:dispatch_backward", [&](Engine& engine) {
     engine.run(operation(Kind::kDispatchBackward, from, flag(weights.has_value(), kWeightsNeedGrad)),
-               Combine(engine.geometry(), {.plan = plan_,
-                                           .dtype = dtype_of(from),
-                                           .row_bytes = row_bytes(from),
-                                           .rows = data_of(from),
-                                           .tokens = data_of(tokens),
-                                           .returns_values = weights.has_value(),
-                                           .row_values = data_of<float>(values),
-                                           .slot_values = data_of<float>(slots)}));
+               combine_job(engine.geometry(), {.plan = plan_,
+                                               .dtype = dtype_of(from),
+                                               .row_bytes = row_bytes(from),
+                                               .rows = data_of(from),
+                                               .tokens = data_of(tokens),
+                                               .returns_values = weights.has_value(),
+                                               .row_values = data_of<float>(values),
+                                               .slot_values = data_of<float>(slots)}));
   });
   return {rows ? MaybeTensor(tokens) : std::nullopt, slots};
 }
@@ -227,17 +229,16 @@ std::pair<at::Tensor, MaybeTensor> Routing::combine_backward(const at::Tensor& g
   run("crossdock:combine_backward", [&](Engine& engine) {
     const uint64_t bytes = row_bytes(gradient);
     if (y) {
-      dots = allocate({Dispatch::dot_pieces(engine.geometry(), plan_, bytes), plan_.rows}, at::kFloat);
+      dots = allocate({Spreading::dot_pieces(engine.geometry(), plan_, bytes), plan_.rows}, at::kFloat);
     }
-    const Dispatch::Arguments arguments{.plan = plan_,
-                                        .row_bytes = bytes,
-                                        .tokens = data_of(tokens),
-                                        .rows = data_of(rows),
-                                        .scaling = {dtype_of(gradient), data_of<float>(row_weights),
-                                                    data_of(partners), bytes, data_of<float>(dots)}};
+    const Spreading::Arguments arguments{.plan = plan_,
+                                         .row_bytes = bytes,
+                                         .tokens = data_of(tokens),
+                                         .rows = data_of(rows),
+                                         .scaling = {dtype_of(gradient), data_of<float>(row_weights),
+                                                     data_of(partners), bytes, data_of<float>(dots)}};
     engine.run(operation(Kind::kCombineBackward, gradient, 0),
-               weights ? Job(ScaledDispatch(engine.geometry(), arguments))
-                       : Job(Dispatch(engine.geometry(), arguments)));
+               dispatch_job(engine.geometry(), arguments, weights.has_value()));
   });
   if (dots) {
     dots = dots->size(0) == 1 ? dots->squeeze(0) : dots->sum(0);

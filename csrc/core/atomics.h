@@ -52,6 +52,13 @@ CROSSDOCK_SHARED void store_word(T& word, std::type_identity_t<T> value) {
   SystemRef<T>(word).store(value, kWordStore);
 }
 
+// Makes flags of the words that this thread stores next. On the host they already are.
+CROSSDOCK_SHARED void fence_before_words() {
+#ifdef __CUDA_ARCH__
+  cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system);
+#endif
+}
+
 // Read-modify-writes are for a rank's private memory only, because PCIe may lack them.
 template <class T>
 CROSSDOCK_SHARED T add_relaxed(T& counter, std::type_identity_t<T> amount) {

@@ -1,6 +1,7 @@
 // What code shared by CPU threads and CUDA kernels needs from either compiler.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -55,6 +56,14 @@ constexpr T round_down(T value, std::type_identity_t<T> unit) {
 // The length of the part of [begin, begin + length) that lies below `end`.
 constexpr uint32_t clipped(uint64_t begin, uint32_t length, uint64_t end) {
   return begin >= end ? 0 : static_cast<uint32_t>(lesser(end - begin, length));
+}
+
+CROSSDOCK_SHARED uint32_t count_bits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return std::popcount(bits);
+#endif
 }
 
 CROSSDOCK_SHARED bool is_aligned(const void* pointer, uintptr_t unit) {

@@ -30,7 +30,8 @@ std::string trimmed(const std::string& raw) {
   return first == std::string::npos ? "" : raw.substr(first, raw.find_last_not_of(blanks) - first + 1);
 }
 
-std::optional<Given> find(const std::map<std::string, std::string>& options, const std::string& name) {
+std::optional<Given> find(const std::map<std::string, std::string>& options, const std::string& name,
+                          bool may_be_auto = true) {
   Given given;
   if (const auto option = options.find(name); option != options.end()) {
     given.source = "Options." + name;
@@ -43,7 +44,7 @@ std::optional<Given> find(const std::map<std::string, std::string>& options, con
   }
   given.value = trimmed(given.raw);
   std::ranges::transform(given.value, given.value.begin(), [](unsigned char c) { return std::tolower(c); });
-  if (given.value.empty() || given.value == "auto") {
+  if (given.value.empty() || (may_be_auto && given.value == "auto")) {
     return std::nullopt;
   }
   return given;
@@ -75,13 +76,39 @@ uint64_t parse_window_size(const Given& given) {
   return round_down(static_cast<uint64_t>(bytes), kMinWindowBytes);
 }
 
-int parse_count(const Given& given) {
-  int count = 0;
+int parse_number(const Given& given, int least, int most = INT32_MAX) {
+  int number = -1;
   const char* end = given.value.data() + given.value.size();
-  if (std::from_chars(given.value.data(), end, count).ptr != end || count < 1) {
-    given.refuse("a whole number from 1 up");
+  if (std::from_chars(given.value.data(), end, number).ptr != end || number < least || number > most) {
+    given.refuse(text("a whole number from ", least, most == INT32_MAX ? " up" : text(" to ", most)));
   }
-  return count;
+  return number;
+}
+
+void read_network_settings(const std::map<std::string, std::string>& options, Settings& settings) {
+  if (const auto given = find(options, "network")) {
+    settings.network = choose<NetworkChoice>(
+        *given, {{"verbs", NetworkChoice::kVerbs}, {"tcp", NetworkChoice::kTcp}}, "auto, verbs or tcp");
+  }
+  // Names keep their case.
+  if (const auto given = find(options, "host_id", /*may_be_auto=*/false)) {
+    settings.host_id = trimmed(given->raw);
+  }
+  if (const auto given = find(options, "ifname")) {
+    settings.ifname = trimmed(given->raw);
+  }
+  if (const auto given = find(options, "nic")) {
+    settings.nic = trimmed(given->raw);
+  }
+  if (const auto given = find(options, "traffic_class")) {
+    settings.traffic_class = parse_number(*given, 0, UINT8_MAX);
+  }
+  if (const auto given = find(options, "service_level")) {
+    settings.service_level = parse_number(*given, 0, 15);
+  }
+  if (const auto given = find(options, "pkey_index")) {
+    settings.pkey_index = parse_number(*given, 0, UINT16_MAX);
+  }
 }
 
 }  // namespace
@@ -92,7 +119,7 @@ Settings read_settings(const std::map<std::string, std::string>& options) {
     settings.window_bytes = parse_window_size(*given);
   }
   if (const auto given = find(options, "num_sms")) {
-    settings.num_sms = parse_count(*given);
+    settings.num_sms = parse_number(*given, 1);
   }
   if (const auto given = find(options, "peer_access")) {
     settings.peer_access = choose<bool>(
@@ -103,6 +130,7 @@ Settings read_settings(const std::map<std::string, std::string>& options) {
     settings.on_error =
         choose<OnError>(*given, {{"exit", OnError::kExit}, {"raise", OnError::kRaise}}, "exit or raise");
   }
+  read_network_settings(options, settings);
   return settings;
 }
 

@@ -35,6 +35,7 @@ struct Status {
   // Written by the host.
   uint32_t abort;
   std::array<uint32_t, kMaxRanks> departed;
+  uint32_t lost;  // across hosts: one more than a rank that vanished, which no wait can outlast
 
   // Written by executors.
   uint32_t faulted;   // a flag for `fault`

@@ -10,6 +10,9 @@ namespace {
 // Results larger than this would only push the windows out of the cache.
 constexpr uint64_t kStreamingBytes = 8 * kMiB;
 
+// Slots that are worth a system call, and few enough to stay in the cache.
+constexpr Allowance kFarLanes{.slot = 256 * kKiB, .held = 12 * kMiB, .lead = 6 * kMiB};
+
 int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
@@ -31,8 +34,7 @@ Geometry geometry_for(uint64_t window_bytes, int ranks, const Settings& settings
 
 }  // namespace
 
-Engine::Engine(const Meeting& meeting, const Settings& settings)
-    : crowded_(meeting.roster.size() > usable_cores()) {
+Engine::Engine(const Meeting& meeting, const Settings& settings) {
   Mesh mesh(meeting);
   const uint64_t bytes = agree_on_window_bytes(mesh, settings.window_bytes, kDefaultHostWindowBytes);
   windows_ = share_host_windows(mesh, bytes);
@@ -40,7 +42,17 @@ Engine::Engine(const Meeting& meeting, const Settings& settings)
   progress_ = std::make_shared<Progress>();
   progress_->sequence = settings.first_sequence;
   status_ = std::make_shared<Status>();
-  monitor_ = std::make_unique<Monitor>(std::move(mesh), *status_, /*watch_kernels=*/false);
+  std::unique_ptr<Port> port;
+  if (mesh.spans_hosts()) {
+    geometry_ = geometry_.across_hosts(*mesh.atlas(), meeting.roster.rank, kFarLanes);
+    boards_ = share_host_windows(mesh, geometry_.layout.board_bytes());
+    Network network(mesh, settings, "");
+    port = network.open({windows_, boards_, std::make_shared<CommandQueue>()});
+    network_ = network.name();
+  }
+  const int ranks_here = mesh.is_one_machine() ? meeting.roster.size() : mesh.seats();
+  crowded_ = ranks_here * (port ? 2 : 1) > usable_cores();
+  start(std::move(mesh), std::move(port), geometry_.atlas, /*watch_kernels=*/false);
   set_timeout(meeting.timeout);
 }
 
@@ -55,6 +67,11 @@ void Engine::run(const Operation& operation, const Job& job) {
         const bool streaming = result_bytes >= kStreamingBytes;
         Executor executor(context, entry.sequence, workspace_, {crowded_, streaming});
         run_tasks(executor, algorithm);
+        if (const Fabric& far = context.far; far.commands != nullptr) {
+          // The caller may end the process next.
+          await(executor, context.rank,
+                [&] { return load_flag(far.commands->flushed) == progress_->commands_posted; });
+        }
         if (streaming) {
           finish_streaming();
         }

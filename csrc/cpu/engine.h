@@ -16,7 +16,7 @@ class Engine : public crossdock::Engine {
 
  private:
   Workspace workspace_{};
-  bool crowded_;
+  bool crowded_ = false;
 };
 
 }  // namespace crossdock::cpu

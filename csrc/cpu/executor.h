@@ -5,6 +5,7 @@
 #include "algorithms/direct.h"
 #include "core/deadline.h"
 #include "cpu/movers.h"
+#include "transport/doorbell.h"
 
 namespace crossdock::cpu {
 
@@ -17,6 +18,8 @@ struct Workspace {
 // One thread, as a team of one lane. algorithms/executor.h describes the methods.
 class Executor : public ExecutorBase {
  public:
+  static constexpr uint32_t kWidestCopy = kLongestCargo;
+
   struct Habits {
     bool crowded = false;    // there are more ranks than cores
     bool streaming = false;  // the results are too large for the cache
@@ -32,6 +35,7 @@ class Executor : public ExecutorBase {
   static uint64_t now() { return host_nanoseconds(); }
   [[nodiscard]] Backoff backoff() const { return Backoff(habits_.crowded); }
   [[nodiscard]] uint32_t claim() const { return add_relaxed(context.progress->next_ticket, 1); }
+  void wake_proxy() const { context.far.doorbell->ring(); }
   Batch& batch() { return workspace_.batch; }
   std::byte* scratch() { return workspace_.scratch.data(); }
 

@@ -22,7 +22,7 @@ constexpr size_t kBlock = 512;
 
 template <class Reducer>
 CROSSDOCK_VECTORISED void reduce_as(std::byte* to, std::span<std::byte* const> inputs, const float* weights,
-                                    size_t bytes, bool average) {
+                                    size_t bytes, int divisor) {
   using Value = typename Reducer::Value;
   using Wide = typename Reducer::Wide;
   const size_t elements = bytes / sizeof(Value);
@@ -42,9 +42,9 @@ CROSSDOCK_VECTORISED void reduce_as(std::byte* to, std::span<std::byte* const> i
         }
       }
     }
-    if (average) {
+    if (divisor != 0) {
       for (size_t i = 0; i < count; ++i) {
-        sums[i] /= static_cast<Wide>(inputs.size());
+        sums[i] /= static_cast<Wide>(divisor);
       }
     }
     Value* results = reinterpret_cast<Value*>(to) + first;
@@ -103,7 +103,8 @@ void reduce(std::byte* to, std::span<std::byte* const> inputs, const float* weig
     return;
   }
   with_reducer(reduction, [&](auto reducer) {
-    reduce_as<decltype(reducer)>(to, inputs, weights, bytes, reduction.op == ReduceOp::kAverage);
+    reduce_as<decltype(reducer)>(to, inputs, weights, bytes,
+                                 reduction.divisor_for(static_cast<int>(inputs.size())));
   });
 }
 

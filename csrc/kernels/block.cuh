@@ -44,7 +44,7 @@ class Block : public KernelExecutor {
   __device__ void reduce_scratch(std::byte* to, int count, uint32_t pitch, uint32_t bytes,
                                  Reduction reduction) {
     for (uint32_t at = lane() * kVector; at < bytes; at += width() * kVector) {
-      const uint4 result = reduce_vector({scratch() + at, count, pitch, nullptr, false}, reduction);
+      const uint4 result = reduce_vector({scratch() + at, count, pitch, nullptr}, reduction);
       store_vector(to + at, result, bytes - at, bytes - at >= kVector && is_aligned(to, kVector),
                    ptx::evict_normal());
     }

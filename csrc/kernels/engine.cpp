@@ -1,7 +1,9 @@
 #include "kernels/engine.h"
 
 #include <algorithm>
+#include <filesystem>
 
+#include "kernels/memory.h"
 #include "kernels/topology.h"
 #include "transport/cuda_calls.h"
 #include "transport/cuda_windows.h"
@@ -23,16 +25,27 @@ Seat take_seat(int device, const Settings& settings) {
           .peer_access = settings.peer_access};
 }
 
-template <class T>
-std::shared_ptr<T> allocate_on_gpu(size_t count) {
-  void* memory = nullptr;
-  CROSSDOCK_CUDA_CALL(cudaMalloc, &memory, count * sizeof(T));
-  return {static_cast<T*>(memory), cudaFree};
+// In sysfs, with links resolved, or nothing.
+std::string pci_path(int device) {
+  std::array<char, 32> id{};
+  cudaDeviceGetPCIBusId(id.data(), id.size(), device);
+  std::ranges::transform(id, id.begin(), [](unsigned char c) { return std::tolower(c); });
+  std::error_code ignored;
+  return std::filesystem::canonical(text("/sys/bus/pci/devices/", id.data()), ignored);
 }
 
-void copy_and_wait(void* to, const void* from, size_t bytes, cudaStream_t stream) {
-  CROSSDOCK_CUDA_CALL(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault, stream);
-  CROSSDOCK_CUDA_CALL(cudaStreamSynchronize, stream);
+// Has the proxy poll for as long as the graph that `stream` is captured in, or an instance of it, lasts.
+void poll_while_graph_lasts(cudaStream_t stream, const std::shared_ptr<Port::Kernels>& kernels) {
+  using Kept = std::shared_ptr<Port::Kernels>;
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  CROSSDOCK_CUDA_CALL(cudaStreamGetCaptureInfo, stream, &status, nullptr, &graph);
+  auto forget = [](void* pointer) { --(*std::unique_ptr<Kept>(static_cast<Kept*>(pointer)))->captured; };
+  cudaUserObject_t object = nullptr;
+  CROSSDOCK_CUDA_CALL(cudaUserObjectCreate, &object, new Kept(kernels), forget, 1,
+                      cudaUserObjectNoDestructorSync);
+  ++kernels->captured;
+  CROSSDOCK_CUDA_CALL(cudaGraphRetainUserObject, graph, object, 1, cudaGraphUserObjectMove);
 }
 
 }  // namespace
@@ -48,21 +61,50 @@ Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cud
   const std::vector<Seat> seats = mesh.gather(seat);
   grid_ = {sm_budget(seats, meeting.roster.rank), seat.teams_per_sm, settings.bulk_copies};
 
+  std::optional<Network> network;
+  std::unique_ptr<Port> port;
   uint64_t bytes = agree_on_window_bytes(mesh, settings.window_bytes, kDefaultGpuWindowBytes);
-  geometry_ = geometry_for(seats, bytes, /*in_host_memory=*/false, settings);
-  if (!std::ranges::all_of(seats, &Seat::peer_access) || !try_gpu_windows(mesh, bytes, device)) {
-    bytes = agree_on_window_bytes(mesh, settings.window_bytes, kDefaultHostWindowBytes);
-    geometry_ = geometry_for(seats, bytes, /*in_host_memory=*/true, settings);
-    windows_ = share_pinned_windows(mesh, bytes);
+  auto lay_out = [&](bool in_host_memory) {
+    geometry_ = geometry_for(seats, bytes, in_host_memory, settings);
+    if (network) {
+      geometry_ = geometry_.across_hosts(*mesh.atlas(), meeting.roster.rank, far_lanes(bytes));
+    }
+  };
+  if (mesh.spans_hosts()) {
+    network.emplace(mesh, settings, pci_path(device));
   }
-  monitor_ = std::make_unique<Monitor>(std::move(mesh), *status_, /*watch_kernels=*/true);
+  lay_out(/*in_host_memory=*/false);
+  if (network) {
+    boards_ = share_pinned_windows(mesh, geometry_.layout.board_bytes());
+    mesh.require([&] { allocate_fabric(*mesh.atlas()); });
+  }
+
+  bool in_gpu_memory = std::ranges::all_of(seats, &Seat::peer_access) &&
+                       (!network || network->uses_verbs()) && try_gpu_windows(mesh, bytes, device);
+  if (in_gpu_memory && network) {
+    const Descriptor dma_buf = export_dma_buf(windows_.for_nic + (mesh.seat() * bytes), bytes);
+    port = network->try_gpu_memory({windows_, boards_, commands_, dma_buf.get(), needs_rdma_flush(device)});
+    in_gpu_memory = port != nullptr;
+  }
+  if (!in_gpu_memory) {
+    bytes = agree_on_window_bytes(mesh, settings.window_bytes, kDefaultHostWindowBytes);
+    lay_out(/*in_host_memory=*/true);
+    windows_ = share_pinned_windows(mesh, bytes);
+    port = network ? network->open({windows_, boards_, commands_}) : nullptr;
+  }
+  network_ = network ? network->name() : nullptr;
+  start(std::move(mesh), std::move(port), atlas_.get(), /*watch_kernels=*/true);
   set_timeout(meeting.timeout);
 }
 
+void Engine::allocate_fabric(const Atlas& atlas) {
+  commands_ = allocate_pinned<CommandQueue>();
+  atlas_ = allocate_on_gpu<Atlas>(1);
+  copy_and_wait(atlas_.get(), &atlas, sizeof atlas, stream_);
+}
+
 void Engine::allocate_private_memory(uint64_t first_sequence) {
-  void* status = nullptr;
-  CROSSDOCK_CUDA_CALL(cudaHostAlloc, &status, sizeof(Status), cudaHostAllocMapped);
-  status_.reset(new (status) Status{}, cudaFreeHost);
+  status_ = allocate_pinned<Status>();
   tables_ = allocate_on_gpu<Span>(size_t{2} * kMaxRanks);
   progress_ = allocate_on_gpu<Progress>(1);
   Progress progress{};
@@ -76,28 +118,27 @@ bool Engine::try_gpu_windows(Mesh& mesh, uint64_t bytes, int device) {
     return false;
   }
   const Layout& layout = geometry_.layout;
-  const int rank = mesh.roster().rank;
   std::byte* first = windows->first.get();
+  std::byte* mine = first + (mesh.seat() * bytes);
   // A mapping can succeed and still lose writes, as with PCIe access control. So try one. The value
   // is fresh, because new GPU memory may hold an earlier probe.
   const uint64_t probe = mesh.gather(host_nanoseconds())[0];
   mesh.require([&] {
     for (const uint64_t half : {0, 1}) {
-      CROSSDOCK_CUDA_CALL(cudaMemsetAsync, first + layout.half(rank, half), 0, layout.control_bytes(),
-                          stream_);
+      CROSSDOCK_CUDA_CALL(cudaMemsetAsync, mine + (half * bytes / 2), 0, layout.control_bytes(), stream_);
     }
-    launch_probe(first, bytes, layout.ranks(), rank, layout.payload(), probe, stream_);
+    launch_probe(first, bytes, mesh.seats(), mesh.seat(), layout.payload(), probe, stream_);
     CROSSDOCK_CUDA_CALL(cudaStreamSynchronize, stream_);
   });
-  const bool lost = mesh.attempt([&] {
-                          std::vector<uint64_t> seen(layout.ranks());
-                          copy_and_wait(seen.data(), first + layout.half(rank, 0) + layout.payload(),
-                                        seen.size() * sizeof probe, stream_);
-                          if (std::ranges::count(seen, probe) != layout.ranks()) {
-                            throw Error("a peer's write was lost");
-                          }
-                        })
-                        .has_value();
+  const bool lost =
+      mesh.attempt([&] {
+            std::vector<uint64_t> seen(mesh.seats());
+            copy_and_wait(seen.data(), mine + layout.payload(), seen.size() * sizeof probe, stream_);
+            if (std::ranges::count(seen, probe) != mesh.seats()) {
+              throw Error("a peer's write was lost");
+            }
+          })
+          .has_value();
   if (!lost) {
     windows_ = *windows;
   }
@@ -106,8 +147,10 @@ bool Engine::try_gpu_windows(Mesh& mesh, uint64_t bytes, int device) {
 
 void Engine::run(const Operation& operation, const Job& job) {
   monitor_->check();
-  const bool host_waits = std::holds_alternative<Route>(job);
-  if (host_waits && capture_of(stream_) != 0) {
+  const bool host_waits = operation.signature.kind == Kind::kRoute;
+  Port* port = monitor_->port();
+  const bool captured = (host_waits || port != nullptr) && capture_of(stream_) != 0;
+  if (host_waits && captured) {
     throw std::runtime_error(
         "dispatch cannot be captured in a CUDA graph, because it reads back its number of rows");
   }
@@ -119,6 +162,16 @@ void Engine::run(const Operation& operation, const Job& job) {
       spans->table = table;
       table += kMaxRanks;
     }
+  }
+  // Before the launch, which under CUDA_LAUNCH_BLOCKING returns only when the kernel has ended.
+  if (port != nullptr) {
+    context.far.captured = captured;
+    if (captured) {
+      poll_while_graph_lasts(stream_, port->kernels());
+    } else {
+      port->kernels()->last_launch = context.launch;
+    }
+    port->doorbell().ring();
   }
   launch(context, job, grid_, stream_);
   if (host_waits) {

@@ -20,6 +20,7 @@ class Engine : public crossdock::Engine {
 
  private:
   void allocate_private_memory(uint64_t first_sequence);
+  void allocate_fabric(const Atlas& atlas);
   bool try_gpu_windows(Mesh& mesh, uint64_t bytes, int device);
   void await_report(uint64_t launch);
 
@@ -27,6 +28,8 @@ class Engine : public crossdock::Engine {
   Ending ending_;
   Grid grid_{};
   std::shared_ptr<Span> tables_;
+  std::shared_ptr<Atlas> atlas_;
+  std::shared_ptr<CommandQueue> commands_;
 };
 
 }  // namespace crossdock::gpu

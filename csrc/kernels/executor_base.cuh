@@ -30,6 +30,7 @@ class KernelExecutor : public ExecutorBase {
 
   __device__ static uint64_t now() { return ptx::nanoseconds(); }
   __device__ static PollBackoff backoff() { return {}; }
+  __device__ static void wake_proxy() {}
 };
 
 }  // namespace crossdock::gpu

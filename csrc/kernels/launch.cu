@@ -45,6 +45,9 @@ __device__ __forceinline__ void conclude(const Context& context, const Algorithm
   if (outcome != Outcome::kOthersRunning && context.ending == Ending::kReport) {
     store_flag(context.status->reported, context.launch);
   }
+  if (kIsFar<Algorithm> && outcome != Outcome::kOthersRunning && !context.far.captured) {
+    store_flag(context.far.commands->finished, context.launch);
+  }
   if (__syncthreads_or(static_cast<int>(outcome == Outcome::kFailed)) != 0) {
     end_in_failure(context, job);
   }

@@ -78,8 +78,8 @@ __device__ __forceinline__ void reduce_staged(Stage& stage, Shape shape, RowGrou
       // A segment may reach past the row, but never past the team's memory.
       std::array<uint4, Reduce::kAtOnce> results{};
       if (count > 0) {
-        results = reduce(
-            {staged + at, count, pitch, weights != nullptr ? weights + (row * shape.fan) : nullptr, false});
+        results =
+            reduce({staged + at, count, pitch, weights != nullptr ? weights + (row * shape.fan) : nullptr});
       }
 #pragma unroll
       for (int i = 0; i < Reduce::kAtOnce; ++i) {

@@ -10,6 +10,7 @@ namespace crossdock::gpu {
 class Team : public KernelExecutor {
  public:
   static constexpr int kMostPerBlock = 7;
+  static constexpr uint32_t kWidestCopy = Stage::kBytes;
   static_assert(kMostPerBlock * Signaller::kBoxesPerTeam <= kWarp);
 
   // `first_ticket` is lane 0's.

@@ -57,4 +57,9 @@ Geometry geometry_for(std::span<const Seat> seats, uint64_t window_bytes, bool i
           .direct_executors = sms};
 }
 
+// A network's round trip is long and nothing stays in a cache, so lanes are as deep as the window allows.
+Allowance far_lanes(uint64_t window_bytes) {
+  return {.slot = 128 * kKiB, .held = window_bytes, .lead = window_bytes / 4};
+}
+
 }  // namespace crossdock::gpu

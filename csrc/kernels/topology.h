@@ -27,4 +27,7 @@ int sm_budget(std::span<const Seat> seats, int rank);
 Geometry geometry_for(std::span<const Seat> seats, uint64_t window_bytes, bool in_host_memory,
                       const Settings& settings);
 
+// For Geometry::across_hosts.
+Allowance far_lanes(uint64_t window_bytes);
+
 }  // namespace crossdock::gpu

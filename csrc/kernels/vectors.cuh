@@ -144,7 +144,7 @@ struct Staged {
   int count;  // at least one
   uint32_t pitch;
   const float* weights;  // or null
-  bool average;
+  int divisor = 0;       // zero: none
 };
 
 // Reduces kAtOnce vectors of each input, `step` bytes apart. More at once hide each other's latency.
@@ -169,8 +169,8 @@ __device__ __forceinline__ std::array<uint4, kAtOnce> reduce_vectors(Staged inpu
   std::array<uint4, kAtOnce> results;
 #pragma unroll
   for (int i = 0; i < kAtOnce; ++i) {
-    if (inputs.average) {
-      sums[i].divide(inputs.count);
+    if (inputs.divisor != 0) {
+      sums[i].divide(inputs.divisor);
     }
     results[i] = sums[i].rounded();
   }
@@ -179,7 +179,7 @@ __device__ __forceinline__ std::array<uint4, kAtOnce> reduce_vectors(Staged inpu
 
 // One vector of any reduction.
 __device__ __forceinline__ uint4 reduce_vector(Staged inputs, Reduction reduction) {
-  inputs.average = reduction.op == ReduceOp::kAverage;
+  inputs.divisor = reduction.divisor_for(inputs.count);
   uint4 result;
   with_reducer(reduction, [&](auto reducer) { result = reduce_vectors<decltype(reducer)>(inputs)[0]; });
   return result;

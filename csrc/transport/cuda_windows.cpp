@@ -59,6 +59,13 @@ class AddressRange {
 
 constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
+// Zero where the driver does not know it.
+int attribute(CUdevice_attribute name, int device) {
+  int value = 0;
+  CROSSDOCK_DRIVER(cuDeviceGetAttribute)(&value, name, device);
+  return value;
+}
+
 }  // namespace
 
 std::optional<Windows> share_gpu_windows(Mesh& mesh, uint64_t bytes, int device) {
@@ -67,6 +74,9 @@ std::optional<Windows> share_gpu_windows(Mesh& mesh, uint64_t bytes, int device)
   properties.requestedHandleTypes = kHandleType;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   properties.location.id = device;
+  properties.allocFlags.gpuDirectRDMACapable =
+      mesh.spans_hosts() &&
+      attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device) != 0;
 
   Allocation mine;
   CUresult created = CUDA_SUCCESS;
@@ -90,28 +100,40 @@ std::optional<Windows> share_gpu_windows(Mesh& mesh, uint64_t bytes, int device)
 
   std::shared_ptr<AddressRange> range;
   auto map_all = [&] {
-    range = std::make_shared<AddressRange>(bytes, mesh.roster().size());
-    for (int rank = 0; rank < mesh.roster().size(); ++rank) {
+    range = std::make_shared<AddressRange>(bytes, mesh.seats());
+    for (int seat = 0; seat < mesh.seats(); ++seat) {
       Allocation theirs;
-      if (rank != mesh.roster().rank) {
+      if (seat != mesh.seat()) {
         CROSSDOCK_DRIVER_CALL(cuMemImportFromShareableHandle, &theirs.handle,
-                              reinterpret_cast<void*>(intptr_t{shared[rank].attachment.get()}), kHandleType);
+                              reinterpret_cast<void*>(intptr_t{shared[seat].attachment.get()}), kHandleType);
       }
-      range->append(rank == mesh.roster().rank ? mine : theirs, properties.location);
+      range->append(seat == mesh.seat() ? mine : theirs, properties.location);
     }
   };
   if (mesh.attempt(map_all)) {
     return std::nullopt;
   }
-  return Windows{.first = {range, range->first()}, .bytes_each = bytes};
+  return Windows{.first = {range, range->first()}, .bytes_each = bytes, .for_nic = range->first()};
+}
+
+Descriptor export_dma_buf(std::byte* window, uint64_t bytes) {
+  int fd = -1;
+  const CUresult result = CROSSDOCK_DRIVER(cuMemGetHandleForAddressRange)(
+      &fd, reinterpret_cast<CUdeviceptr>(window), bytes, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+  return Descriptor(result == CUDA_SUCCESS ? fd : -1);
+}
+
+// Other GPUs read a gateway's window too.
+bool needs_rdma_flush(int device) {
+  return attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, device) <
+         CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES;
 }
 
 Windows share_pinned_windows(Mesh& mesh, uint64_t bytes) {
   const Windows host = share_host_windows(mesh, bytes);
-  Windows pinned{.first = nullptr, .bytes_each = bytes};
+  Windows pinned{.first = nullptr, .bytes_each = bytes, .for_nic = host.for_nic};
   mesh.require([&] {
-    CROSSDOCK_CUDA_CALL(cudaHostRegister, host.first.get(), bytes * mesh.roster().size(),
-                        cudaHostRegisterMapped);
+    CROSSDOCK_CUDA_CALL(cudaHostRegister, host.first.get(), bytes * mesh.seats(), cudaHostRegisterMapped);
     const std::shared_ptr<std::byte> registration(
         host.first.get(), [mapping = host.first](std::byte* first) { cudaHostUnregister(first); });
     void* on_device = nullptr;

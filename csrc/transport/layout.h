@@ -5,6 +5,8 @@
 // That lets each operation cut the half's payload into slots that suit it.
 //
 //   half: | fingerprints | flags | packets | payload |
+//
+// In a group that spans hosts a window is all payload, and the rest is on a board with halves of its own.
 #pragma once
 
 #include "core/portable.h"
@@ -12,7 +14,17 @@
 namespace crossdock {
 
 // Each lane of an operation has a row of flags per peer, with one flag per slot.
-enum class FlagRow : uint32_t { kRingReady, kRingCredit, kInboxReady, kInboxCredit, kCount };
+enum class FlagRow : uint32_t {
+  kRingReady,
+  kRingCredit,
+  kInboxReady,
+  kInboxCredit,
+  kCount,
+  // Only boards have these. The last is two rows long.
+  kPushCredit = kCount,
+  kPushReady,
+  kCountOnBoard = kPushReady + 2,
+};
 
 class Layout {
  public:
@@ -25,14 +37,28 @@ class Layout {
         max_depth_(lesser(kDeepest, half_bytes_ / kOverheadShare / (ranks * kFlagRows * kWord))),
         direct_bytes_(round_down(lesser(direct_bytes, half_bytes_ / kOverheadShare / (ranks * 2)), 16)),
         packets_(round_up(flag(FlagRow::kCount, 0, 0), kLine)),
-        payload_(round_up(packets(ranks), kLine)) {}
+        payload_(round_up(packets(ranks), kLine)),
+        payload_bytes_(half_bytes_ - payload_) {}
 
-  [[nodiscard]] constexpr uint64_t window_bytes() const { return uint64_t{half_bytes_} * 2; }
+  // Here half(), fingerprint() and flag() are offsets on boards, and `ranks` counts all hosts.
+  static constexpr Layout across_hosts(uint64_t window_bytes, uint32_t ranks) {
+    constexpr uint32_t kFlagsPerRow = 16384;
+    constexpr uint32_t kLargestPage = 64 * kKiB;
+    Layout layout;
+    layout.ranks_ = ranks;
+    layout.max_depth_ = lesser(kFlagsPerRow / ranks, kDeepest / 4);
+    layout.half_bytes_ = round_up(layout.flag(FlagRow::kCountOnBoard, 0, 0), kLargestPage / 2);
+    layout.payload_bytes_ = static_cast<uint32_t>(window_bytes / 2);
+    return layout;
+  }
+
+  [[nodiscard]] constexpr uint64_t window_bytes() const { return (uint64_t{payload_} + payload_bytes_) * 2; }
+  [[nodiscard]] constexpr uint64_t board_bytes() const { return uint64_t{half_bytes_} * 2; }
   [[nodiscard]] constexpr int ranks() const { return static_cast<int>(ranks_); }
   [[nodiscard]] constexpr uint32_t max_depth() const { return max_depth_; }
   // The longest message that fits a peer's packets, which take two bytes for each of data.
   [[nodiscard]] constexpr uint32_t direct_bytes() const { return direct_bytes_; }
-  [[nodiscard]] constexpr uint32_t payload_bytes() const { return half_bytes_ - payload_; }
+  [[nodiscard]] constexpr uint32_t payload_bytes() const { return payload_bytes_; }
 
   // From the first window to the half of `rank`'s that operation `sequence` uses.
   [[nodiscard]] constexpr uint64_t half(int rank, uint64_t sequence) const {
@@ -65,6 +91,7 @@ class Layout {
   uint32_t direct_bytes_ = 0;
   uint32_t packets_ = 0;
   uint32_t payload_ = 0;
+  uint32_t payload_bytes_ = 0;
 };
 
 }  // namespace crossdock

@@ -10,22 +10,41 @@
 namespace crossdock {
 namespace {
 
+// Any texts, as one.
+std::string join(const std::vector<std::string>& parts) {
+  std::string joined;
+  for (const std::string& part : parts) {
+    joined += text(part.size(), ":", part);
+  }
+  return joined;
+}
+
+std::vector<std::string> split(const std::string& joined, size_t count) {
+  std::vector<std::string> parts(count);
+  std::istringstream in(joined);
+  size_t size = 0;
+  for (std::string& part : parts) {
+    if (in >> size && in.ignore()) {
+      part.resize(lesser(size, joined.size()));
+      in.read(part.data(), std::ssize(part));
+    }
+  }
+  return parts;
+}
+
 // What a rank tells the others through the store.
 struct Card {
   std::string version;
   std::string machine;
+  std::string host_id;
   std::string address;
-  std::string host;
+  std::string host_name;
 
-  [[nodiscard]] std::string print() const { return text(version, "\n", machine, "\n", address, "\n", host); }
+  [[nodiscard]] std::string print() const { return join({version, machine, host_id, address, host_name}); }
 
   static Card parse(const std::string& printed) {
-    Card card;
-    std::istringstream lines(printed);
-    for (std::string* field : {&card.version, &card.machine, &card.address, &card.host}) {
-      std::getline(lines, *field);
-    }
-    return card;
+    const auto parts = split(printed, 5);
+    return {parts[0], parts[1], parts[2], parts[3], parts[4]};
   }
 };
 
@@ -48,55 +67,85 @@ std::string fresh_address() {
   return text("crossdock-", std::hex, random(), random(), random(), random());
 }
 
-std::string greeting(const std::string& address, int rank) { return text(address, " ", rank); }
+std::string greeting(const std::string& address, int seat) { return text(address, " ", seat); }
 
 }  // namespace
 
-Mesh::Mesh(Meeting meeting)
-    : meeting_(std::move(meeting)),
-      deadline_(Clock::now() + meeting_.timeout),
-      sockets_(meeting_.roster.size()) {
+Mesh::Mesh(Meeting meeting) : meeting_(std::move(meeting)), deadline_(Clock::now() + meeting_.timeout) {
   const std::string address = fresh_address();
   const Descriptor listener = listen_on(address);
   const std::vector<std::string> addresses = meet(address);
-  for (int peer = 0; peer < roster().rank; ++peer) {
+  sockets_.resize(addresses.size());
+  for (int peer = 0; peer < seat(); ++peer) {
     sockets_[peer] = connect_to(addresses[peer]);
     if (!sockets_[peer]) {
       throw left(peer);
     }
-    send_message(sockets_[peer], greeting(addresses[peer], roster().rank));
+    send_message(sockets_[peer], greeting(addresses[peer], seat()));
   }
   admit(listener, address);
 }
 
-std::vector<std::string> Mesh::meet(const std::string& address) {
+// The last rank to come joins all values into one, so each of the others makes a few short requests.
+std::vector<std::string> Mesh::collect_in_store(const std::string& bytes) {
   Store& store = *meeting_.store;
-  std::vector<std::string> keys(roster().size());
-  for (int rank = 0; rank < roster().size(); ++rank) {
-    keys[rank] = text(meeting_.key, "/", rank);
-  }
-  const Card mine{CROSSDOCK_VERSION, machine_identity(), address, host_name()};
-  store.set(keys[roster().rank], mine.print());
-  wait_for([&] {
-    if (store.has(keys)) {
-      return std::vector<int>{};
-    }
-    std::vector<int> missing;
+  const std::string prefix = text(meeting_.key, "/", rounds_++, "/");
+  const std::string all = prefix + "all";
+  auto join_all = [&] {
+    std::vector<std::string> keys(roster().size());
     for (int rank = 0; rank < roster().size(); ++rank) {
-      // Finding out who is missing costs a request per rank, so it waits for the deadline.
-      if (Clock::now() < deadline_ || !store.has({keys[rank]})) {
+      keys[rank] = text(prefix, rank);
+    }
+    store.set(all, join(store.get(keys)));
+  };
+  store.set(text(prefix, roster().rank), bytes);
+  if (store.increment(prefix + "count") == roster().size()) {
+    join_all();
+  }
+  const auto started = Clock::now();
+  wait_for([&] {
+    std::vector<int> missing;
+    if (store.has({all})) {
+      return missing;
+    }
+    if (Clock::now() < deadline_) {
+      // Spares a store that many ranks poll for a late one.
+      std::this_thread::sleep_for(lesser((Clock::now() - started) / 16, std::chrono::milliseconds(100)));
+      return std::vector{roster().rank};
+    }
+    for (int rank = 0; rank < roster().size(); ++rank) {
+      if (!store.has({text(prefix, rank)})) {
         missing.push_back(rank);
       }
     }
+    if (missing.empty()) {
+      join_all();
+    }
     return missing;
   });
+  return split(store.get({all})[0], roster().size());
+}
 
+std::vector<std::string> Mesh::collect(const std::string& bytes) {
+  if (spans_hosts()) {
+    return collect_in_store(bytes);
+  }
+  std::vector<std::string> values;
+  for (Message& message : exchange(bytes)) {
+    values.push_back(std::move(message.bytes));
+  }
+  return values;
+}
+
+std::vector<std::string> Mesh::meet(const std::string& address) {
+  const Card mine{CROSSDOCK_VERSION, machine_identity(), meeting_.host_id, address, host_name()};
   std::vector<Card> cards;
-  std::vector<std::string> addresses;
-  for (const std::string& printed : store.get(keys)) {
-    cards.push_back(Card::parse(printed));
-    addresses.push_back(cards.back().address);
-    meeting_.roster.hosts.push_back(cards.back().host);
+  std::vector<std::string> places;
+  for (const std::string& printed : collect_in_store(mine.print())) {
+    const Card& card = cards.emplace_back(Card::parse(printed));
+    places.push_back(join({card.machine, card.host_id}));
+    meeting_.roster.hosts.push_back(card.host_id.empty() ? card.host_name : card.host_id);
+    one_machine_ = one_machine_ && card.machine == mine.machine;
   }
   for (int rank = 1; rank < roster().size(); ++rank) {
     if (cards[rank].version != cards[0].version) {
@@ -104,12 +153,11 @@ std::vector<std::string> Mesh::meet(const std::string& address) {
                                 cards[rank].version),
                            {0, rank});
     }
-    if (cards[rank].machine != cards[0].machine) {
-      throw roster().error(text(roster().describe({0, rank}),
-                                " are on different hosts or in different network namespaces; a "
-                                "group must stay on one host"),
-                           {0, rank});
-    }
+  }
+  atlas_ = std::make_shared<Atlas>(places);
+  std::vector<std::string> addresses(atlas_->seats(atlas_->host_of(roster().rank)));
+  for (int seat = 0; seat < std::ssize(addresses); ++seat) {
+    addresses[seat] = cards[rank_in(seat)].address;
   }
   return addresses;
 }
@@ -121,12 +169,12 @@ void Mesh::admit(const Descriptor& listener, const std::string& address) {
     if (!message) {
       return;
     }
-    int peer = roster().rank + 1;
-    while (peer < roster().size() && message->bytes != greeting(address, peer)) {
+    int peer = seat() + 1;
+    while (peer < seats() && message->bytes != greeting(address, peer)) {
       ++peer;
     }
     Descriptor socket = std::exchange(stranger, {});
-    if (peer < roster().size() && !sockets_[peer]) {
+    if (peer < seats() && !sockets_[peer]) {
       sockets_[peer] = std::move(socket);
     }
   };
@@ -139,9 +187,9 @@ void Mesh::admit(const Descriptor& listener, const std::string& address) {
     }
     std::erase_if(strangers, [](const Descriptor& stranger) { return !stranger; });
     std::vector<int> missing;
-    for (int peer = roster().rank + 1; peer < roster().size(); ++peer) {
+    for (int peer = seat() + 1; peer < seats(); ++peer) {
       if (!sockets_[peer]) {
-        missing.push_back(peer);
+        missing.push_back(rank_in(peer));
       }
     }
     return missing;
@@ -166,15 +214,16 @@ void Mesh::wait_for(const std::function<std::vector<int>()>& missing) {
   }
 }
 
-Error Mesh::left(int peer) const {
+Error Mesh::left(int seat) const {
+  const int peer = rank_in(seat);
   return roster().error(
       text(roster().describe({peer}), " exited, gave up or runs as another user, so no window was made"),
       {peer});
 }
 
 std::vector<Message> Mesh::exchange(const std::string& bytes, int attachment) {
-  const int size = roster().size();
-  const int me = roster().rank;
+  const int size = seats();
+  const int me = seat();
   std::vector<Message> messages(size);
   messages[me].bytes = bytes;
   if (attachment >= 0) {
@@ -188,7 +237,7 @@ std::vector<Message> Mesh::exchange(const std::string& bytes, int attachment) {
     std::optional<Message> message;
     wait_for([&] {
       message = receive_message(sockets_[peer]);
-      return message ? std::vector<int>{} : std::vector<int>{peer};
+      return message ? std::vector<int>{} : std::vector<int>{rank_in(peer)};
     });
     if (!message || message->bytes.empty()) {
       throw left(peer);
@@ -205,17 +254,17 @@ std::optional<Error> Mesh::attempt(const std::function<void()>& step) {
   } catch (const std::exception& error) {
     problem = error.what();
   }
-  const std::vector<Message> problems = exchange(problem);
+  const std::vector<std::string> problems = collect(problem);
   std::vector<int> failed;
   for (int rank = 0; rank < roster().size(); ++rank) {
-    if (!problems[rank].bytes.empty()) {
+    if (!problems[rank].empty()) {
       failed.push_back(rank);
     }
   }
   if (failed.empty()) {
     return std::nullopt;
   }
-  return roster().error(text("on ", roster().describe({failed[0]}), ", ", problems[failed[0]].bytes), failed);
+  return roster().error(text("on ", roster().describe({failed[0]}), ", ", problems[failed[0]]), failed);
 }
 
 void Mesh::require(const std::function<void()>& step) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/atlas.h"
 #include "core/deadline.h"
 #include "core/roster.h"
 #include "transport/socket.h"
@@ -17,8 +18,12 @@ class Store {
  public:
   virtual ~Store() = default;
   virtual void set(const std::string& key, const std::string& value) = 0;
+  // Returns the counter's new value.
+  virtual int64_t increment(const std::string& key) = 0;
   virtual bool has(const std::vector<std::string>& keys) = 0;
   virtual std::vector<std::string> get(const std::vector<std::string>& keys) = 0;
+  // The name by which this rank reaches it, or nothing if it is not on the network.
+  virtual std::string host() = 0;
 };
 
 // Where, with whom and for how long the ranks meet to make one window.
@@ -27,27 +32,42 @@ struct Meeting {
   std::string key;  // the same on all ranks, and never used before
   Roster roster;
   std::chrono::nanoseconds timeout;
+  std::string host_id;  // ranks with different ids are on different hosts
   std::function<bool()> aborted = [] { return false; };
 };
 
-// A socket to every other rank on the host. Every method is collective, and ends by the deadline.
+// A socket to every other rank on the host, and the store for the rest. Every method that is not const is
+// collective, and ends by the deadline.
 class Mesh {
  public:
   explicit Mesh(Meeting meeting);
 
   [[nodiscard]] const Roster& roster() const { return meeting_.roster; }
-  [[nodiscard]] const Descriptor& socket(int peer) const { return sockets_[peer]; }
+  [[nodiscard]] const std::shared_ptr<const Atlas>& atlas() const { return atlas_; }
+  [[nodiscard]] bool spans_hosts() const { return atlas_->hosts() > 1; }
+  // Its hosts, if there are several, differ only in their ids.
+  [[nodiscard]] bool is_one_machine() const { return one_machine_; }
+  [[nodiscard]] std::string store_host() const { return meeting_.store->host(); }
+  [[nodiscard]] Clock::duration time_left() const { return deadline_ - Clock::now(); }
+  [[nodiscard]] bool is_aborted() const { return meeting_.aborted(); }
 
-  // Gives every rank, this one included, a copy of each rank's message.
+  // On this host.
+  [[nodiscard]] int seat() const { return atlas_->seat_of(roster().rank); }
+  [[nodiscard]] int seats() const { return static_cast<int>(sockets_.size()); }
+  [[nodiscard]] int rank_in(int seat) const { return atlas_->member(atlas_->host_of(roster().rank), seat); }
+  [[nodiscard]] const Descriptor& socket(int seat) const { return sockets_[seat]; }
+
+  // Gives every seat of the host, this one included, a copy of each seat's message.
   std::vector<Message> exchange(const std::string& bytes, int attachment = -1);
 
+  // Gives every rank of the group each rank's value.
   template <class T>
   std::vector<T> gather(const T& mine) {
     static_assert(std::is_trivially_copyable_v<T>);
     std::vector<T> all(roster().size());
-    const auto messages = exchange({reinterpret_cast<const char*>(&mine), sizeof mine});
+    const auto values = collect({reinterpret_cast<const char*>(&mine), sizeof mine});
     for (size_t rank = 0; rank < all.size(); ++rank) {
-      std::memcpy(&all[rank], messages[rank].bytes.data(), lesser(messages[rank].bytes.size(), sizeof mine));
+      std::memcpy(&all[rank], values[rank].data(), lesser(values[rank].size(), sizeof mine));
     }
     return all;
   }
@@ -57,14 +77,20 @@ class Mesh {
   void require(const std::function<void()>& step);
 
  private:
+  // Returns each seat's address.
   std::vector<std::string> meet(const std::string& address);
   void admit(const Descriptor& listener, const std::string& address);
+  std::vector<std::string> collect(const std::string& bytes);
+  std::vector<std::string> collect_in_store(const std::string& bytes);
   // Polls until `missing` returns no rank.
   void wait_for(const std::function<std::vector<int>()>& missing);
-  [[nodiscard]] Error left(int peer) const;
+  [[nodiscard]] Error left(int seat) const;
 
   Meeting meeting_;
   Clock::time_point deadline_;
+  int rounds_ = 0;
+  std::shared_ptr<const Atlas> atlas_;
+  bool one_machine_ = true;
   std::vector<Descriptor> sockets_;
 };
 

@@ -3,14 +3,25 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <iterator>
 
+#include "transport/network.h"
+
 namespace crossdock {
 namespace {
 
-constexpr int kKernelTickMs = 20;
+using namespace std::chrono_literals;
+
+constexpr int kTickMs = 20;
+// On a socket between neighbours, where an empty message cannot be sent.
+constexpr std::string_view kGoodbye = "goodbye";
+// RDMA writes may land just after their writer's socket has closed.
+constexpr Clock::duration kLandingTime = 100ms;
+// For the others to finish, if a rank has done its part and then ended without cleaning up.
+constexpr Clock::duration kGrace = 1s;
 
 std::string print(const Error& error) {
   std::string ranks;
@@ -28,15 +39,29 @@ Error parse(const std::string& printed) {
 
 }  // namespace
 
-Monitor::Monitor(Mesh mesh, Status& status, bool watch_kernels)
+Monitor::Monitor(Mesh mesh, std::unique_ptr<Port> port, Status& status, bool watch_kernels)
     : mesh_(std::move(mesh)),
+      port_(std::move(port)),
       status_(status),
       stop_(checked(eventfd(0, EFD_CLOEXEC), "cannot make an eventfd (see ulimit -n)")),
-      thread_(&Monitor::watch, this, watch_kernels ? kKernelTickMs : -1) {}
+      said_goodbye_(roster().size()),
+      thread_(&Monitor::watch, this, watch_kernels) {}
 
 Monitor::~Monitor() {
   eventfd_write(stop_.get(), 1);
   thread_.join();
+  if (port_) {
+    port_->say_goodbye();
+    tell_neighbours(kGoodbye);
+  }
+}
+
+void Monitor::tell_neighbours(std::string_view words) {
+  for (int seat = 0; seat < mesh_.seats(); ++seat) {
+    if (seat != mesh_.seat()) {
+      send_message(mesh_.socket(seat), words);
+    }
+  }
 }
 
 Error Monitor::failure() {
@@ -54,41 +79,84 @@ void Monitor::fail(const Error& error) {
   }
   failure_ = error;
   // Peers hear the cause before anything here can end the process and close the sockets.
-  for (int peer = 0; peer < roster().size(); ++peer) {
-    if (peer != roster().rank) {
-      send_message(mesh_.socket(peer), print(error));
-    }
+  tell_neighbours(print(error));
+  if (port_) {
+    port_->report_failure(print(error));
   }
   store_flag(status_.abort, 1);
 }
 
-bool Monitor::listen_to(int peer) {
-  const auto message = receive_message(mesh_.socket(peer));
-  if (message && message->bytes.empty()) {
-    // Not yet a failure: only a wait that still needs this peer makes it one.
+void Monitor::hear(int peer, const std::string& last_words) {
+  if (last_words.empty()) {
+    said_goodbye_[peer] = true;
+  } else {
+    // Passed on, so that a rank which then sees this one leave already knows the first cause.
+    fail(parse(last_words));
+  }
+}
+
+// Not yet a failure: only a wait that still needs this peer makes it one.
+void Monitor::note_absence(int peer) {
+  const Atlas& atlas = *mesh_.atlas();
+  const int home = atlas.host_of(roster().rank);
+  if (atlas.host_of(peer) == home) {
     store_flag(status_.departed[peer], 1);
+  } else if (atlas.gateway(peer, home) == roster().rank) {
+    // Only a gateway knows that nothing more is on its way from there.
+    verdicts_.push_back({Clock::now() + kLandingTime, &status_.departed[peer], 1});
+  }
+  // It may have been somebody's gateway, so any wait may depend on it.
+  if (port_ && !said_goodbye_[peer]) {
+    verdicts_.push_back({Clock::now() + kGrace, &status_.lost, static_cast<uint32_t>(peer) + 1});
+  }
+}
+
+bool Monitor::listen_to(int seat) {
+  const auto message = receive_message(mesh_.socket(seat));
+  if (message && message->bytes.empty()) {
+    note_absence(mesh_.rank_in(seat));
     return false;
   }
   if (message) {
-    // Passed on, so that a rank which then sees this one leave already knows the first cause.
-    fail(parse(message->bytes));
+    hear(mesh_.rank_in(seat), message->bytes == kGoodbye ? "" : message->bytes);
   }
   return true;
 }
 
-void Monitor::watch(int tick_ms) {
-  std::vector<pollfd> sockets(roster().size());
-  for (int peer = 0; peer < roster().size(); ++peer) {
-    const Descriptor& socket = peer == roster().rank ? stop_ : mesh_.socket(peer);
-    sockets[peer] = {.fd = socket.get(), .events = POLLIN, .revents = 0};
+void Monitor::read_news() {
+  for (const Port::News& news : port_->take_news()) {
+    if (news.kind == Port::News::Kind::kLastWords) {
+      hear(news.peer, news.words);
+    } else if (news.kind == Port::News::Kind::kLost) {
+      note_absence(news.peer);
+    } else {
+      fail(link_error(roster(), news.peer, news.words));
+    }
   }
-  while (sockets[roster().rank].revents == 0) {
-    poll(sockets.data(), sockets.size(), tick_ms);
-    for (int peer = 0; peer < roster().size(); ++peer) {
-      if (peer != roster().rank && sockets[peer].revents != 0 && !listen_to(peer)) {
-        sockets[peer].fd = -1;
+}
+
+void Monitor::watch(bool watch_kernels) {
+  std::vector<pollfd> sources;
+  for (int seat = 0; seat < mesh_.seats(); ++seat) {
+    sources.push_back({(seat == mesh_.seat() ? stop_ : mesh_.socket(seat)).get(), POLLIN, 0});
+  }
+  sources.push_back({port_ ? port_->news_descriptor() : -1, POLLIN, 0});
+  while (sources[mesh_.seat()].revents == 0) {
+    poll(sources.data(), sources.size(), watch_kernels || !verdicts_.empty() ? kTickMs : -1);
+    for (int seat = 0; seat < mesh_.seats(); ++seat) {
+      if (seat != mesh_.seat() && sources[seat].revents != 0 && !listen_to(seat)) {
+        sources[seat].fd = -1;
       }
     }
+    if (sources.back().revents != 0) {
+      read_news();
+    }
+    std::erase_if(verdicts_, [now = Clock::now()](const Verdict& verdict) {
+      if (verdict.due <= now && load_word(*verdict.word) == 0) {
+        store_flag(*verdict.word, verdict.value);
+      }
+      return verdict.due <= now;
+    });
     if (load_flag(status_.holding) != 0) {
       std::fprintf(stderr,
                    "%s\ncrossdock: ending rank %d so that no GPU work uses partial results "

@@ -7,6 +7,7 @@
 #include "core/atomics.h"
 #include "core/status.h"
 #include "transport/mesh.h"
+#include "transport/port.h"
 
 namespace crossdock {
 
@@ -14,13 +15,15 @@ namespace crossdock {
 // runs even while a kernel blocks the others.
 class Monitor {
  public:
-  // Kernels cannot wake a thread, so with `watch_kernels` it also looks at `status` on a timer.
-  Monitor(Mesh mesh, Status& status, bool watch_kernels);
+  // `port` is for a group that spans hosts. Kernels cannot wake a thread, so with `watch_kernels` it also
+  // looks at `status` on a timer.
+  Monitor(Mesh mesh, std::unique_ptr<Port> port, Status& status, bool watch_kernels);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   ~Monitor();
 
   [[nodiscard]] const Roster& roster() const { return mesh_.roster(); }
+  [[nodiscard]] Port* port() const { return port_.get(); }
 
   // Ends every wait of the window, on all ranks. Only the first failure is kept.
   void fail(const Error& error);
@@ -32,16 +35,31 @@ class Monitor {
   }
 
  private:
+  // A word of `status_` to be set later.
+  struct Verdict {
+    Clock::time_point due;
+    uint32_t* word;
+    uint32_t value;
+  };
+
   Error failure();
-  void watch(int tick_ms);
-  // Returns false once the peer has closed its socket.
-  bool listen_to(int peer);
+  void watch(bool watch_kernels);
+  // Returns false once the seat has closed its socket.
+  bool listen_to(int seat);
+  void tell_neighbours(std::string_view words);
+  void read_news();
+  void hear(int peer, const std::string& last_words);
+  void note_absence(int peer);
 
   Mesh mesh_;
+  std::unique_ptr<Port> port_;
   Status& status_;
   Descriptor stop_;
   std::mutex mutex_;
   std::optional<Error> failure_;
+  // The thread's own.
+  std::vector<bool> said_goodbye_;
+  std::vector<Verdict> verdicts_;
   std::thread thread_;
 };
 

@@ -15,6 +15,7 @@ std::byte* map(void* at, uint64_t bytes, int protection, int flags, int fd) {
 }  // namespace
 
 uint64_t agree_on_window_bytes(Mesh& mesh, uint64_t wanted, uint64_t fallback) {
+  fallback = mesh.spans_hosts() ? kDefaultFarWindowBytes : fallback;
   const std::vector<uint64_t> sizes = mesh.gather(wanted != 0 ? wanted : fallback);
   for (int rank = 1; rank < mesh.roster().size(); ++rank) {
     if (sizes[rank] != sizes[0]) {
@@ -23,6 +24,13 @@ uint64_t agree_on_window_bytes(Mesh& mesh, uint64_t wanted, uint64_t fallback) {
                " bytes; give all ranks the same CROSSDOCK_WINDOW_SIZE"),
           {0, rank});
     }
+  }
+  const uint64_t least = round_up(mesh.roster().size() * kMinWindowBytesPerRank, kMinWindowBytes);
+  if (mesh.spans_hosts() && sizes[0] < least) {
+    throw mesh.roster().error(
+        text(mesh.roster().size(), " ranks across hosts need a CROSSDOCK_WINDOW_SIZE of ", least / kMiB,
+             " MiB or more"),
+        {});
   }
   return sizes[0];
 }
@@ -53,6 +61,7 @@ Windows share_host_windows(Mesh& mesh, uint64_t bytes) {
           shared[rank].attachment.get());
     }
   });
+  windows.for_nic = windows.first.get();
   return windows;
 }
 

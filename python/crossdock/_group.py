@@ -21,6 +21,13 @@ class Options:
     num_sms: int | None = None
     peer_access: bool | str | None = None
     on_error: str | None = None
+    network: str | None = None
+    host_id: str | None = None
+    ifname: str | None = None
+    nic: str | None = None
+    traffic_class: int | None = None
+    service_level: int | None = None
+    pkey_index: int | None = None
 
     def _settings(self) -> _native.Settings:
         given = {field.name: getattr(self, field.name) for field in fields(Options)}
@@ -122,7 +129,5 @@ def check(group: dist.ProcessGroup | None = None) -> None:
 
 def stats(group: dist.ProcessGroup | None = None) -> Stats:
     """This rank's largest window and its traffic so far. Waits for the group's queued work."""
-    window_bytes, peer_bytes_sent = backend_of(group).stats()
-    return Stats(
-        window_bytes=window_bytes, peer_bytes_sent=peer_bytes_sent, network_bytes_sent=0, network=None
-    )
+    window, peers, network, wire = backend_of(group).stats()
+    return Stats(window_bytes=window, peer_bytes_sent=peers, network_bytes_sent=network, network=wire)

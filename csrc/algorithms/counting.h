@@ -1,0 +1,259 @@
+#pragma once
+
+#include "algorithms/plan.h"
+#include "algorithms/wait.h"
+
+namespace crossdock {
+
+// The arithmetic of a route. Each rank numbers its top-k slots by expert and by rank, and tells every
+// rank how many are coming. Prefix sums over those counts place every row.
+class Counting {
+ public:
+  struct Arguments {
+    Plan plan;
+    Prefixes prefixes;
+    const void* ids;
+    bool wide_ids;     // int64, not int32
+    int32_t* offsets;  // [local experts]
+    int32_t* counts;   // [local experts]
+  };
+
+  // The host waits for a route, and raises before anything uses a failed one.
+  template <class Visit>
+  CROSSDOCK_SHARED static void for_each_result(const Context& /*context*/, Visit /*visit*/) {}
+
+ protected:
+  explicit Counting(const Arguments& arguments) : a_(arguments) {}
+
+  [[nodiscard]] constexpr int blocks() const { return a_.prefixes.blocks; }
+  [[nodiscard]] constexpr uint32_t tally_bytes() const {
+    return sizeof(Tally) + (a_.plan.placement.count(0) * sizeof(uint32_t));
+  }
+
+  // What one rank tells another. The counts of the reader's experts follow it.
+  struct Tally {
+    int64_t bad_id;
+    int32_t bad_position;  // or -1
+    uint32_t tokens;
+    uint32_t entries;
+
+    CROSSDOCK_SHARED uint32_t* counts() { return reinterpret_cast<uint32_t*>(this + 1); }
+  };
+
+  static constexpr uint32_t kDraftBytes = Batch::kLinks * sizeof(Choice);
+  static_assert(kDraftBytes + ((kMaxExperts + kMaxRanks) * sizeof(uint32_t)) <= kScratchBytes);
+
+  [[nodiscard]] CROSSDOCK_SHARED int64_t id_at(int position) const {
+    return a_.wide_ids ? static_cast<const int64_t*>(a_.ids)[position]
+                       : static_cast<const int32_t*>(a_.ids)[position];
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void count_block(Executor& ex, int block) const {
+    const Plan& plan = a_.plan;
+    auto* drafts = reinterpret_cast<Choice*>(ex.scratch());
+    auto* counters = reinterpret_cast<uint32_t*>(ex.scratch() + kDraftBytes);
+    for_lanes(ex, plan.keys(), [&](int key) { counters[key] = 0; });
+    ex.sync();
+
+    const auto block_tokens = static_cast<int>(a_.prefixes.block_tokens.value());
+    const int first = block * block_tokens;
+    const int tokens = lesser(block_tokens, plan.tokens - first);
+    const int at_once = Batch::kLinks / plan.per_token;
+    for (int done = 0; done < tokens; done += at_once) {
+      const int position = (first + done) * plan.top_k;
+      const int slots = lesser(at_once, tokens - done) * plan.top_k;
+      draft(ex, position, slots, drafts, counters);
+      relate_siblings(ex, slots, drafts, plan.choices + position);
+    }
+
+    uint32_t* totals = a_.prefixes.before_block + (block * plan.keys());
+    for_lanes(ex, plan.keys(), [&](int key) { totals[key] = counters[key]; });
+    ex.sync();
+    if (ex.lane() == 0) {
+      add_ordered(ex.context.progress->blocks_counted, 1);
+    }
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void draft(Executor& ex, int position, int slots, Choice* drafts,
+                              uint32_t* counters) const {
+    const Placement& placement = a_.plan.placement;
+    for (int done = 0; done < slots; done += ex.width()) {
+      const int slot = done + ex.lane();
+      const int64_t id = slot < slots ? id_at(position + slot) : Choice::kNowhere;
+      const bool chosen = id >= 0 && id < placement.experts;
+      if (!chosen && id != Choice::kNowhere) {
+        raise_to(ex.context.progress->first_bad_id, ~static_cast<uint32_t>(position + slot));
+      }
+      Choice choice{};
+      choice.expert = chosen ? static_cast<int16_t>(id) : Choice::kNowhere;
+      choice.rank = chosen ? static_cast<int16_t>(placement.rank_of(choice.expert)) : Choice::kNowhere;
+      choice.place = ex.count_in_order(choice.expert, counters);
+      choice.entry = ex.count_in_order(choice.rank, counters + placement.experts);
+      if (slot < slots) {
+        drafts[slot] = choice;
+      }
+    }
+    ex.sync();
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void relate_siblings(Executor& ex, int slots, Choice* drafts, Choice* choices) const {
+    const int top_k = a_.plan.top_k;
+    for_lanes(ex, slots, [&](int slot) {
+      const int first = slot - (slot % a_.plan.per_token);
+      int ordinal = 0;
+      int siblings = 0;
+      for (int other = first; other < first + top_k; ++other) {
+        const bool same = drafts[other].rank == drafts[slot].rank && drafts[slot].rank >= 0;
+        ordinal += same && other < slot ? 1 : 0;
+        siblings += same ? 1 : 0;
+      }
+      drafts[slot].ordinal = ordinal;
+      drafts[slot].siblings = siblings;
+    });
+    ex.sync();
+    for_lanes(ex, slots, [&](int slot) {
+      const int first = slot - (slot % a_.plan.per_token);
+      Choice choice = drafts[slot];
+      choice.turn = Choice::kNoTurn;
+      for (int other = first; other < first + top_k; ++other) {
+        if (drafts[other].ordinal + 1 == drafts[other].siblings) {
+          choice.turn = other == slot ? static_cast<int8_t>(choice.turns) : choice.turn;
+          ++choice.turns;
+        }
+      }
+      choices[slot] = choice;
+    });
+    ex.sync();
+  }
+
+  // Turns one key's counts per block into prefix sums, and returns their total.
+  [[nodiscard]] CROSSDOCK_SHARED uint32_t scan_blocks(int key) const {
+    constexpr int kInFlight = 16;
+    uint32_t* column = a_.prefixes.before_block + key;
+    const int pitch = a_.plan.keys();
+    uint32_t total = 0;
+    for (int first = 0; first < a_.prefixes.blocks; first += kInFlight) {
+      std::array<uint32_t, kInFlight> counts;
+      CROSSDOCK_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        counts[i] = first + i < a_.prefixes.blocks ? column[(first + i) * pitch] : 0;
+      }
+      CROSSDOCK_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < a_.prefixes.blocks) {
+          column[(first + i) * pitch] = total;
+        }
+        total += counts[i];
+      }
+    }
+    return total;
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED bool await_blocks(Executor& ex) const {
+    return await_all(ex, {ex.rank(), 1}, [&](int) {
+      return load_flag(ex.context.progress->blocks_counted) == static_cast<uint32_t>(blocks());
+    });
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void fill_tally(Executor& ex, int peer, std::byte* slot) const {
+    const Placement& placement = a_.plan.placement;
+    const int experts = placement.count(peer);
+    auto* tally = reinterpret_cast<Tally*>(slot);
+    for_lanes(ex, experts + 1, [&](int i) {
+      uint32_t& total = i < experts ? tally->counts()[i] : tally->entries;
+      total = scan_blocks(i < experts ? placement.first(peer) + i : placement.experts + peer);
+    });
+    if (ex.lane() == ex.width() - 1) {
+      const auto bad_position = static_cast<int32_t>(~load_word(ex.context.progress->first_bad_id));
+      tally->tokens = a_.plan.tokens;
+      tally->bad_position = bad_position;
+      tally->bad_id = bad_position >= 0 ? id_at(bad_position) : 0;
+    }
+  }
+
+  // `slot_of(owner)` holds the tally that `owner` has sent.
+  template <class Executor, class SlotOf>
+  CROSSDOCK_SHARED void place(Executor& ex, SlotOf slot_of) const {
+    auto tally_of = [&](int owner) { return reinterpret_cast<Tally*>(slot_of(owner)); };
+    // Scratch holds each owner's tokens, and then its counts and entries.
+    const int experts = a_.plan.placement.count(ex.rank());
+    const int pitch = experts + 1;
+    auto* tokens = reinterpret_cast<uint32_t*>(ex.scratch());
+    uint32_t* table = tokens + ex.ranks();
+    auto* lane_totals = reinterpret_cast<uint32_t*>(ex.batch().index.data());
+    static_assert((kMaxExperts + (3 * kMaxRanks)) * sizeof(uint32_t) <= kScratchBytes);
+    for_lanes(ex, ex.ranks() * pitch, [&](int i) {
+      Tally& tally = *tally_of(i / pitch);
+      if (i % pitch < experts) {
+        table[i] = tally.counts()[i % pitch];
+      } else {
+        table[i] = tally.entries;
+        tokens[i / pitch] = tally.bad_position < 0 ? tally.tokens : kSpoiled;
+      }
+    });
+    ex.sync();
+
+    // Each lane takes a run of experts.
+    const int run = ceil_div(experts, ex.width());
+    const int begin = lesser(ex.lane() * run, experts);
+    const int end = lesser(begin + run, experts);
+    uint32_t rows = 0;
+    for (int expert = begin; expert < end; ++expert) {
+      for (int owner = 0; owner < ex.ranks(); ++owner) {
+        rows += table[(owner * pitch) + expert];
+      }
+    }
+    lane_totals[ex.lane()] = rows;
+    ex.sync();
+    rows = 0;
+    for (int lane = 0; begin < end && lane < ex.lane(); ++lane) {
+      rows += lane_totals[lane];
+    }
+    for (int expert = begin; expert < end; ++expert) {
+      const uint32_t first_row = rows;
+      for (int owner = 0; owner < ex.ranks(); ++owner) {
+        a_.prefixes.before_owner[(owner * pitch) + expert] = rows;
+        rows += table[(owner * pitch) + expert];
+      }
+      a_.offsets[expert] = static_cast<int32_t>(rows);
+      a_.counts[expert] = static_cast<int32_t>(rows - first_row);
+    }
+    if (ex.lane() == ex.width() - 1) {
+      RouteSummary summary = summarise(ex.ranks(), tokens, table, pitch);
+      if (summary.bad_rank >= 0) {
+        const Tally& tally = *tally_of(static_cast<int>(summary.bad_rank));
+        summary.bad_position = tally.bad_position;
+        summary.bad_id = tally.bad_id;
+      }
+      ex.context.status->route = summary;
+    }
+  }
+
+ private:
+  // In place of the number of tokens, for an owner with a bad id.
+  static constexpr uint32_t kSpoiled = UINT32_MAX;
+
+  CROSSDOCK_SHARED RouteSummary summarise(int ranks, const uint32_t* tokens, const uint32_t* table,
+                                          int pitch) const {
+    RouteSummary summary{.rows = 0, .most_tokens = 0, .bad_rank = -1, .bad_position = 0, .bad_id = 0};
+    for (int owner = 0; owner < ranks; ++owner) {
+      const int entries = (owner * pitch) + pitch - 1;
+      a_.prefixes.before_owner[entries] = static_cast<uint32_t>(summary.rows);
+      summary.rows += table[entries];
+      summary.most_tokens = greater(summary.most_tokens, tokens[owner]);
+      if (tokens[owner] == kSpoiled && summary.bad_rank < 0) {
+        summary.bad_rank = owner;
+      }
+    }
+    return summary;
+  }
+
+  Arguments a_;
+};
+
+}  // namespace crossdock

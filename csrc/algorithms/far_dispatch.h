@@ -1,0 +1,123 @@
+#pragma once
+
+#include "algorithms/far_lanes.h"
+#include "algorithms/parcel.h"
+#include "algorithms/pipeline.h"
+#include "algorithms/spreading.h"
+
+namespace crossdock {
+
+// Dispatch across hosts. A rank copies each token once into its relay, from which each host gets the
+// tokens that any of its ranks needs. Those ranks pull them as they would on one host.
+class FarDispatch : public Spreading, public Far {
+ public:
+  FarDispatch(const Geometry& geometry, const Arguments& arguments)
+      : Spreading(geometry, arguments),
+        note_bytes_(labelled_ ? a_.plan.top_k * sizeof(Label) : 0),
+        at_once_(chunks_.tokens_within(geometry.widest_row)) {
+    const uint32_t slot = chunks_.slot_bytes();
+    const Flight flight = geometry.flight(geometry.ring, slot, geometry.atlas->most_lanes(), chunks_.count());
+    relay_ = Relay({0, slot, flight.depth});
+    pipeline_ = {chunks_.count(), flight.lag, {1, static_cast<uint32_t>(geometry.atlas->hosts())}};
+  }
+
+  [[nodiscard]] constexpr uint32_t tasks() const { return pipeline_.tasks(); }
+
+  template <bool kScaled = false, class Executor>
+  CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
+    const Task task = pipeline_[ticket];
+    if (task.stage == 0) {
+      return publish(ex, task.chunk);
+    }
+    const Atlas& atlas = atlas_of(ex);
+    const int host = host_after(ex, atlas.hosts() - 1 - task.index);
+    if (!relay_.await_host(ex, task.chunk, host, [](int /*owner*/) { return true; })) {
+      return false;
+    }
+    CROSSDOCK_NO_UNROLL
+    for (int i = 0; i < atlas.seats(host); ++i) {
+      pull<kScaled>(ex, task.chunk, atlas.member(host, (ex.context.seat + i) % atlas.seats(host)));
+    }
+    return relay_.release_host(ex, task.chunk, host, pipeline_.chunks());
+  }
+
+ private:
+  template <class Executor>
+  CROSSDOCK_SHARED bool publish(Executor& ex, uint32_t number) const {
+    if (!relay_.await_room(ex, number)) {
+      return false;
+    }
+    const Plan& plan = a_.plan;
+    const RowChunk chunk = chunks_[number];
+    const Parcel parcel = Parcel::as_written(relay_.slot(ex, ex.rank(), number), chunk, note_bytes_);
+    const int tokens = chunk.tokens_below(plan.tokens);
+    // Each top-k slot's host.
+    int32_t* hosts = ex.batch().index.data();
+    for_lanes(ex, tokens * plan.top_k, [&](int i) {
+      const int position = (chunk.first_token * plan.top_k) + i;
+      const Choice choice = plan.choices[position];
+      const bool chosen = choice.expert != Choice::kNowhere;
+      hosts[i] = chosen ? atlas_of(ex).host_of(choice.rank) : Atlas::kNobody;
+      if (labelled_) {
+        parcel.notes<Label>(0)[i] = chosen ? label_for(choice, position) : Label::nowhere();
+      }
+    });
+    if (tokens > 0) {
+      copy_in_steps(ex, parcel.row(0), a_.tokens + (chunk.first_token * a_.row_bytes) + chunk.column,
+                    tokens * chunk.bytes, {Place::kTensor, Place::kRing});
+    }
+    return relay_.publish(ex, number, [&](int host) {
+      uint32_t mask = 0;
+      for (int i = 0; i < tokens * plan.top_k; ++i) {
+        mask |= hosts[i] == host ? 1U << (i / plan.per_token) : 0;
+      }
+      return parcel.cargo(mask);
+    });
+  }
+
+  template <bool kScaled, class Executor>
+  CROSSDOCK_SHARED void pull(Executor& ex, uint32_t number, int owner) const {
+    const RowChunk whole = chunks_[number];
+    const uint32_t mask = relay_.flags(FlagRow::kRingReady, number).mask(ex, owner);
+    const Parcel parcel =
+        Parcel::as_read(relay_.slot(ex, owner, number), whole, note_bytes_, is_near(ex, owner), mask);
+    const bool from_neighbour = atlas_of(ex).gateway(owner, home(ex)) != ex.rank();
+    CROSSDOCK_NO_UNROLL
+    for (int first = 0; first < whole.tokens; first += at_once_) {
+      RowChunk part = whole;
+      part.first_token += first;
+      part.tokens = lesser(at_once_, whole.tokens - first);
+      if (!labelled_ && (mask >> first) % (1U << part.tokens) == 0) {
+        continue;
+      }
+      prepare_pull(ex, part, owner, [&](int token) { return parcel.row(first + token); });
+      ex.sync();
+      if (!kScaled && labelled_) {
+        learn_rows</*kFar=*/true>(ex, part, owner, [&](int i) {
+          const int token = first + (i / a_.plan.per_token);
+          return has_token(mask, token) ? parcel.notes<Label>(token)[i % a_.plan.per_token]
+                                        : Label::nowhere();
+        });
+      }
+      for_lanes(ex, from_neighbour ? part.tokens : 0,
+                [&](int token) { ex.peer_bytes_sent += ex.batch().count[token] > 0 ? part.bytes : 0; });
+      spread<kScaled>(ex, part);
+    }
+  }
+
+  uint32_t note_bytes_;
+  int at_once_;  // tokens that a mover takes
+  Relay relay_;
+  Pipeline<2> pipeline_;
+};
+
+struct FarScaledDispatch : FarDispatch {
+  using FarDispatch::FarDispatch;
+
+  template <class Executor>
+  CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
+    return FarDispatch::run</*kScaled=*/true>(ex, ticket);
+  }
+};
+
+}  // namespace crossdock
