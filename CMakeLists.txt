@@ -74,6 +74,7 @@ if(CROSSDOCK_ARCHITECTURES)
   enable_language(CUDA)
   add_library(crossdock_cuda STATIC
     csrc/transport/cuda_windows.cpp
+    csrc/kernels/command_rate.cu
     csrc/kernels/engine.cpp
     csrc/kernels/launch.cu)
   string(REGEX REPLACE "([0-9]+)([0-9])[a-z]?-(real|virtual)" "\\1.\\2" built "${CROSSDOCK_ARCHITECTURES}")

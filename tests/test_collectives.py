@@ -88,6 +88,19 @@ def test_short_floats_add_in_float32_in_rank_order_on_each_host(run, dtype, elem
     run(rounding, 3, dtype, elements)
 
 
+def large_averages(me):
+    for dtype, value in [(torch.int8, 100), (torch.uint8, 250), (torch.int32, 2**31 - 1), (torch.float16, 49152)]:
+        tensor = torch.full((me.size * 5,), value, dtype=dtype, device=me.device)
+        part = torch.empty_like(tensor[:5])
+        dist.reduce_scatter_tensor(part, tensor, ReduceOp.AVG)
+        dist.all_reduce(tensor, ReduceOp.AVG)
+        assert {*tensor.tolist(), *part.tolist()} == {value}
+
+
+def test_an_average_fits_where_its_sum_does_not(run):
+    run(large_averages, 3)
+
+
 def nan_wins(me):
     for op in (ReduceOp.MIN, ReduceOp.MAX):
         tensor = torch.ones(me.size, device=me.device)

@@ -110,6 +110,10 @@ void Backend::check() {
   check_usable();
   for (const auto& queue : queues_) {
     queue->marker()();
+    // A kernel may end before the proxy has sent its data.
+    if (const auto engine = queue->engine(); engine && engine->monitor().port() != nullptr) {
+      engine->monitor().port()->drain();
+    }
   }
   check_usable();
 }

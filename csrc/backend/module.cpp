@@ -4,6 +4,7 @@
 
 #include "backend/process_group.h"
 #include "backend/routing.h"
+#include "kernels/command_rate.h"
 
 namespace crossdock {
 namespace {
@@ -90,6 +91,9 @@ void bind_backend(py::module_& module) {
     return c10::intrusive_ptr<c10d::ProcessGroup>(c10::make_intrusive<ProcessGroup>(store, backend));
   });
   module.def("shut_down_all", &shut_down_all);
+#ifdef CROSSDOCK_WITH_CUDA
+  module.def("commands_per_second", &gpu::commands_per_second, WithoutGil());
+#endif
 }
 
 void bind_routing(py::module_& module) {

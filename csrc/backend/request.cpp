@@ -84,13 +84,14 @@ Spans Side::spans(const std::vector<at::Tensor>& stand_ins, std::vector<Span>& t
     return {};
   }
   std::byte* next = span_of(stand_ins[0]).data;
+  const int64_t widening = stand_ins[0].element_size() / tensors_[0].element_size();
   if (uneven_bytes_.empty()) {
-    return {.first = {next, bytes_}, .stride = stride_, .table = nullptr, .only = only_};
+    return {.first = {next, bytes_ * widening}, .stride = stride_ * widening, .table = nullptr, .only = only_};
   }
   table.clear();
   bool regular = true;
   for (size_t peer = 0; peer < uneven_bytes_.size(); ++peer) {
-    table.push_back({stand_ins.size() > 1 ? span_of(stand_ins[peer]).data : next, uneven_bytes_[peer]});
+    table.push_back({stand_ins.size() > 1 ? span_of(stand_ins[peer]).data : next, uneven_bytes_[peer] * widening});
     regular = regular && table[peer].data == next && table[peer].bytes == table[0].bytes;
     next += table[peer].bytes;
   }
@@ -159,10 +160,14 @@ void Request::perform(Engine& engine) const {
   // Collectives are invisible to autograd, and may write to tensors made in inference mode.
   const c10::InferenceMode inference;
   const int ranks = engine.geometry().ranks();
+  // A host's sum of integers may not fit their own type where their average does.
+  const bool widens = engine.geometry().atlas != nullptr && reduction_.op == ReduceOp::kAverage &&
+                      c10::isIntegralType(example().scalar_type(), /*includeBool=*/false);
+  const at::ScalarType dtype = widens ? at::kLong : example().scalar_type();
   std::vector<at::Tensor> inputs;
   for (const at::Tensor& tensor : sent_.tensors()) {
     if (!factor_) {
-      inputs.push_back(dense(tensor));
+      inputs.push_back(dense(widens ? tensor.to(dtype) : tensor));
     } else if (factor_->tensor_factor.defined()) {
       inputs.push_back(dense(tensor.mul(factor_->tensor_factor.reshape({})).to(tensor.dtype())));
     } else {
@@ -174,7 +179,7 @@ void Request::perform(Engine& engine) const {
     if (inputs.size() == 1 && tensor.is_same(sent_.tensors()[0]) && signature_.kind != Kind::kAllToAll) {
       results.push_back(inputs[0]);
     } else {
-      results.push_back(is_dense(tensor) ? tensor : at::empty(tensor.sizes(), tensor.options()));
+      results.push_back(is_dense(tensor) && !widens ? tensor : at::empty(tensor.sizes(), tensor.options().dtype(dtype)));
     }
   }
 
@@ -187,7 +192,7 @@ void Request::perform(Engine& engine) const {
     }
     operation.sent = sent_.spans(inputs, sent_table);
   }
-  engine.run(operation, choose_algorithm(engine.geometry(), operation, reduction_));
+  engine.run(operation, choose_algorithm(engine.geometry(), operation, widens ? Reduction{DType::kInt64, ReduceOp::kAverage} : reduction_));
 
   for (size_t i = 0; i < results.size(); ++i) {
     if (!results[i].is_same(received_.tensors()[i])) {

@@ -23,7 +23,8 @@ class Side {
   [[nodiscard]] int64_t elements() const;
   [[nodiscard]] uint64_t bytes_for(int peer) const;
 
-  // The spans within dense stand-ins for the tensors. They may point into `table`.
+  // The spans within dense stand-ins for the tensors, whose elements may be wider.
+  // They may point into `table`.
   Spans spans(const std::vector<at::Tensor>& stand_ins, std::vector<Span>& table) const;
 
  private:

@@ -32,6 +32,17 @@ Geometry geometry_for(uint64_t window_bytes, int ranks, const Settings& settings
           .direct_executors = 1};
 }
 
+// The caller may end the process next.
+void await_shipments(Executor& ex) {
+  CommandQueue& queue = *ex.context.far.commands;
+  const uint64_t posted = ex.context.progress->commands_posted;
+  if (load_flag(queue.settled) != posted) {
+    store_word(queue.awaited, posted);
+    ex.wake_proxy();
+    await(ex, ex.rank(), [&] { return load_flag(queue.settled) == posted; });
+  }
+}
+
 }  // namespace
 
 Engine::Engine(const Meeting& meeting, const Settings& settings) {
@@ -67,10 +78,8 @@ void Engine::run(const Operation& operation, const Job& job) {
         const bool streaming = result_bytes >= kStreamingBytes;
         Executor executor(context, entry.sequence, workspace_, {crowded_, streaming});
         run_tasks(executor, algorithm);
-        if (const Fabric& far = context.far; far.commands != nullptr) {
-          // The caller may end the process next.
-          await(executor, context.rank,
-                [&] { return load_flag(far.commands->flushed) == progress_->commands_posted; });
+        if (context.far.commands != nullptr) {
+          await_shipments(executor);
         }
         if (streaming) {
           finish_streaming();

@@ -82,8 +82,15 @@ Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cud
   bool in_gpu_memory = std::ranges::all_of(seats, &Seat::peer_access) &&
                        (!network || network->uses_verbs()) && try_gpu_windows(mesh, bytes, device);
   if (in_gpu_memory && network) {
-    const Descriptor dma_buf = export_dma_buf(windows_.for_nic + (mesh.seat() * bytes), bytes);
-    port = network->try_gpu_memory({windows_, boards_, commands_, dma_buf.get(), needs_rdma_flush(device)});
+    std::byte* mine = windows_.for_nic + (mesh.seat() * bytes);
+    const Descriptor dma_buf = export_dma_buf(mine, bytes);
+    // try_gpu_windows has left the same fresh word at the start of every window.
+    auto landed = [&] {
+      std::array<uint64_t, (Port::kProbeOffset / sizeof(uint64_t)) + 1> words{};
+      copy_and_wait(words.data(), mine, sizeof words, stream_);
+      return words.front() == words.back();
+    };
+    port = network->try_gpu_memory({windows_, boards_, commands_, dma_buf.get(), needs_rdma_flush(device), landed});
     in_gpu_memory = port != nullptr;
   }
   if (!in_gpu_memory) {

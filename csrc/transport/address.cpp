@@ -127,7 +127,7 @@ Address address_named(std::span<const Interface> interfaces, const std::string& 
 }
 
 Address likeliest_address(std::span<const Interface> interfaces) {
-  static constexpr std::array kBridges{"docker", "br-", "virbr", "cni", "podman", "lxcbr", "lxdbr"};
+  static constexpr std::array kBridges{"docker", "br-", "virbr", "cni", "podman", "lxcbr", "lxdbr", "kube-"};
   auto fits = [](const Interface& interface) {
     return !interface.address.is_loopback() && std::ranges::none_of(kBridges, [&](const char* bridge) {
       return interface.name.starts_with(bridge);

@@ -55,9 +55,11 @@ struct CommandQueue {
   static constexpr uint32_t kSlots = 2048;
 
   std::array<Command, kSlots> slots;
-  // Written by the proxy: how many commands have left their slots, and how many the process.
+  // Written by the proxy: how many commands have left their slots, and how many no longer need it.
   alignas(64) uint64_t taken;
-  uint64_t flushed;
+  uint64_t settled;
+  // Written by a CPU executor: what it waits for `settled` to reach.
+  alignas(64) uint64_t awaited;
   // Written by kernels: the last eager launch that has ended.
   alignas(64) uint64_t finished;
 };

@@ -269,7 +269,7 @@ std::optional<Error> Mesh::attempt(const std::function<void()>& step) {
 
 void Mesh::require(const std::function<void()>& step) {
   if (const auto error = attempt(step)) {
-    throw Error(*error);
+    throw SharedError(*error);
   }
 }
 

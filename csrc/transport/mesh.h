@@ -36,6 +36,11 @@ struct Meeting {
   std::function<bool()> aborted = [] { return false; };
 };
 
+// A failure of the set-up that every rank gets at the same step, so that all can try something else.
+struct SharedError : Error {
+  explicit SharedError(const Error& error) : Error(error) {}
+};
+
 // A socket to every other rank on the host, and the store for the rest. Every method that is not const is
 // collective, and ends by the deadline.
 class Mesh {

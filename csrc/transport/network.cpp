@@ -20,10 +20,12 @@ bool has_rdma_hardware() {
   return !std::filesystem::is_empty("/sys/class/infiniband", missing) && !missing;
 }
 
-// This host's address on the route to `target`, unless that is of no use to other hosts.
+// This host's address on the route to `target`, unless that says nothing about the way to other hosts.
 Address source_for(const std::optional<Address>& target) {
   const auto source = target ? target->source() : std::nullopt;
-  return source && !source->is_loopback() && !source->is_link_local() ? *source : Address();
+  const bool tells = source && !source->is_loopback() && !source->is_link_local() &&
+ source->describe() != target->describe();
+  return tells ? *source : Address();
 }
 
 }  // namespace
@@ -51,7 +53,7 @@ Address Network::choose_address(const Settings& settings) {
       mine = source_for(Address::resolve(mesh_.store_host()));
     }
   });
-  // The store's own host often reaches it by loopback, and then follows the route to another host.
+  // The store's own host follows the route to another host.
   const std::vector<Address> addresses = mesh_.gather(mine);
   if (std::ranges::none_of(addresses, [](const Address& address) { return address.family() == AF_UNSPEC; })) {
     return mine;
@@ -106,8 +108,12 @@ void Network::give_up_verbs(const Error& why) {
     throw Error(text(why.what(), " (CROSSDOCK_NETWORK=verbs rules out TCP)"), why.ranks());
   }
   static std::atomic<bool> said = false;
+  say_once(said, why, "Using TCP instead of RDMA; CROSSDOCK_NETWORK=tcp silences this.");
+}
+
+void Network::say_once(std::atomic<bool>& said, const Error& why, const char* instead) const {
   if (mesh_.roster().rank == 0 && !said.exchange(true)) {
-    std::fprintf(stderr, "%s. Using TCP instead of RDMA; CROSSDOCK_NETWORK=tcp silences this.\n", why.what());
+    std::fprintf(stderr, "%s. %s\n", why.what(), instead);
   }
 }
 
@@ -142,14 +148,23 @@ std::unique_ptr<Port> Network::connect(const Memory& memory) {
       gateways.push_back(atlas.gateway(roster.rank, host));
     }
   }
+  std::vector<int> wards;
+  for (int lane = 0; lane < atlas.lanes(atlas.host_of(roster.rank)); ++lane) {
+    if (const int ward = atlas.ward(roster.rank, lane); ward != Atlas::kNobody && ward != roster.rank) {
+      wards.push_back(ward);
+    }
+  }
   // Early enough to tell the others.
   const auto deadline = Clock::now() + (mesh_.time_left() / 2);
   mesh_.require([&] {
     try {
-      port->connect(gateways, [&] { return mesh_.is_aborted() || Clock::now() > deadline; });
+      port->connect(gateways, wards, [&] { return mesh_.is_aborted() || Clock::now() > deadline; });
     } catch (const LinkError& error) {
       throw Error(error.peer < 0 ? error.what()
                                  : text("the link to ", roster.describe({error.peer}), " ", error.what()));
+    }
+    if (!wards.empty() && memory.probe_landed && !memory.probe_landed()) {
+      throw Error("a write from the network was lost on its way to the GPU");
     }
   });
   return port;
@@ -158,7 +173,9 @@ std::unique_ptr<Port> Network::connect(const Memory& memory) {
 std::unique_ptr<Port> Network::try_gpu_memory(const Memory& memory) {
   try {
     return connect(memory);
-  } catch (const Error&) {
+  } catch (const SharedError& error) {
+    static std::atomic<bool> said = false;
+    say_once(said, error, "Using host memory instead of GPUDirect RDMA; CROSSDOCK_PEER_ACCESS=0 silences this.");
     return nullptr;
   }
 }
@@ -167,11 +184,7 @@ std::unique_ptr<Port> Network::open(const Memory& memory) {
   if (uses_verbs()) {
     try {
       return connect(memory);
-    } catch (const Error& error) {
-      // A rank that is late or gone is not the wire's fault.
-      if (mesh_.is_aborted() || mesh_.time_left() <= Clock::duration::zero()) {
-        throw;
-      }
+    } catch (const SharedError& error) {
       give_up_verbs(error);
     }
   }

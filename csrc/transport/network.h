@@ -17,6 +17,8 @@ class Network {
     std::shared_ptr<CommandQueue> commands;
     int dma_buf = -1;
     bool needs_flush = false;
+    // For GPU memory: whether the word at Port::kProbeOffset has become equal to the first.
+    std::function<bool()> probe_landed{};
   };
 
   // `gpu_pci_path` may be empty.
@@ -36,7 +38,7 @@ class Network {
   void choose_wire(const Settings& settings, const std::string& gpu_pci_path);
   // Uses TCP from now on, or throws if the user asked for verbs.
   void give_up_verbs(const Error& why);
-  // Throws the same Error on all ranks.
+  void say_once(std::atomic<bool>& said, const Error& why, const char* instead) const;
   std::unique_ptr<Port> connect(const Memory& memory);
 
   Mesh& mesh_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <fstream>
 
 #include "core/error.h"
 
@@ -16,6 +17,12 @@ bool is_ipv4(const Gid& gid) {
 bool is_link_local(const Gid& gid) {
   const auto& bytes = gid.address;
   return is_ipv4(gid) ? bytes[12] == 169 && bytes[13] == 254 : bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80;
+}
+
+int numa_node(const std::string& pci_path) {
+  int node = -1;
+  std::ifstream(pci_path + "/numa_node") >> node;
+  return node;
 }
 
 long shared_folders(const std::filesystem::path& a, const std::filesystem::path& b) {
@@ -43,8 +50,10 @@ std::vector<PortOffer> rank_ports(std::vector<PortOffer> offers, const std::stri
   std::erase_if(offers, [&](const PortOffer& offer) {
     return !wanted.empty() && wanted != offer.device && wanted != offer.name();
   });
+  const int gpu_node = numa_node(gpu_pci_path);
   auto merit = [&](const PortOffer& offer) {
-    return std::pair(offer.infiniband, shared_folders(offer.pci_path, gpu_pci_path));
+    return std::tuple(offer.infiniband, offer.gigabits, shared_folders(offer.pci_path, gpu_pci_path),
+ numa_node(offer.pci_path) == gpu_node);
   };
   std::ranges::sort(offers, {}, &PortOffer::name);
   std::ranges::stable_sort(offers, std::greater{}, merit);

@@ -41,8 +41,10 @@ bool Port::pump(bool woken) noexcept {
   guarded([&] {
     moved = take_commands();
     moved |= wire_->progress(*this, woken);
-    if (load_word(memory_.commands->flushed) != taken_ && wire_->flushed()) {
-      store_flag(memory_.commands->flushed, taken_);
+    CommandQueue& queue = *memory_.commands;
+    const uint64_t settled = load_word(queue.settled);
+    if (settled != taken_ && wire_->settled(/*hurry=*/load_word(queue.awaited) > settled)) {
+      store_flag(queue.settled, taken_);
     }
   });
   return moved;
@@ -96,6 +98,9 @@ void Port::deliver(int peer, const Notice& notice) {
       notice.last_seat >= memory_.seats) {
     throw LinkError(peer, "carried a notice that does not fit a board");
   }
+  if (notice.word_count == 0) {
+    probed_by_[peer] = true;
+  }
   for (int seat = notice.first_seat; seat <= notice.last_seat; ++seat) {
     auto* words =
         reinterpret_cast<uint64_t*>(memory_.boards.get() + (seat * memory_.board_bytes) + notice.offset);
@@ -140,24 +145,27 @@ bool Port::wait_for(Clock::duration longest, const std::function<bool()>& done) 
   }
 }
 
-void Port::connect(const std::vector<int>& peers, const std::function<bool()>& give_up) {
+void Port::connect(const std::vector<int>& gateways, const std::vector<int>& wards, const std::function<bool()>& give_up) {
   const iovec probe{memory_.window.get(), sizeof(uint64_t)};
-  std::vector<int> waiting = peers;
+  std::vector<int> waiting = gateways;
+  std::vector<int> silent = wards;
   std::optional<News> news;
   auto done = [&] {
     news = first_bad_news_;
     std::erase_if(waiting, [&](int peer) {
       const bool ready = !news && wire_->ready(peer);
       if (ready) {
-        wire_->post(peer, {Notice{}, {&probe, 1}, sizeof(uint64_t), sizeof(uint64_t)});
+        wire_->post(peer, {Notice{}, {&probe, 1}, kProbeOffset, sizeof(uint64_t)});
       }
       return ready;
     });
-    return news || (waiting.empty() && wire_->settled());
+    std::erase_if(silent, [&](int peer) { return probed_by_[peer]; });
+    return news || (waiting.empty() && wire_->settled(/*hurry=*/true) && silent.empty());
   };
   while (!wait_for(100ms, done)) {
     if (give_up()) {
-      throw LinkError(waiting.empty() ? peers.front() : waiting.front(), "was not made in time");
+      const std::vector<int>& late = waiting.empty() ? silent : waiting;
+      throw LinkError((late.empty() ? gateways : late).front(), "was not made in time");
     }
   }
   if (news) {
@@ -173,8 +181,12 @@ void Port::report_failure(const std::string& words) {
   });
 }
 
+void Port::drain() {
+  wait_for(kLongestDrain, [&] { return failed_ || (next_command() == nullptr && wire_->settled(/*hurry=*/true)); });
+}
+
 void Port::say_goodbye() {
-  wait_for(kLongestDrain, [&] { return failed_ || (next_command() == nullptr && wire_->settled()); });
+  drain();
   wait_for(kLongestLastWords, [&] {
     wire_->say_last_words("");
     return failed_ || wire_->flushed();

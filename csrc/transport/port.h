@@ -1,9 +1,11 @@
 #pragma once
 
+#include <bitset>
 #include <functional>
 #include <optional>
 
 #include "core/deadline.h"
+#include "core/limits.h"
 #include "transport/proxy.h"
 #include "transport/wire.h"
 
@@ -40,11 +42,15 @@ class Port : private Proxy::Client, private Wire::Receiver {
   Port& operator=(const Port&) = delete;
   ~Port() override { proxy_->remove(*this); }
 
-  // Makes the links to `peers` and writes to the start of each one's window. Throws LinkError if that
-  // fails, or has not succeeded when `give_up` says so.
-  void connect(const std::vector<int>& peers, const std::function<bool()>& give_up);
+  // Makes the links to `gateways`, and copies this window's first word to kProbeOffset in each of theirs.
+  // Returns once the same has landed here from each of `wards`. Throws LinkError if that fails, or has
+  // not happened when `give_up` says so.
+  static constexpr uint32_t kProbeOffset = 4096;
+  void connect(const std::vector<int>& gateways, const std::vector<int>& wards,
+               const std::function<bool()>& give_up);
 
   // These wait a bounded time for what they send to leave. Only the first last words are sent.
+  void drain();
   void report_failure(const std::string& words);
   void say_goodbye();
 
@@ -86,6 +92,7 @@ class Port : private Proxy::Client, private Wire::Receiver {
   // Guarded by the proxy.
   uint64_t taken_ = 0;
   uint64_t bytes_sent_ = 0;
+  std::bitset<kMaxRanks> probed_by_;
   bool failed_ = false;  // commands are no longer taken
   std::optional<News> first_bad_news_;
 

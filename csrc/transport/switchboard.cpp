@@ -16,10 +16,7 @@ constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 // Beyond one for each rank. A real caller greets as soon as it has connected.
 constexpr size_t kSpareStrangers = 64;
 
-Descriptor open_socket(const Address& address) {
-  return Descriptor(checked(socket(address.family(), SOCK_STREAM | kSocketFlags, 0),
-                            "cannot open a socket (see ulimit -n)"));
-}
+int open_socket(const Address& address) { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); }
 
 Secret fresh_secret() {
   Secret secret;
@@ -32,11 +29,11 @@ bool same(const Secret& a, const Secret& b) { return ((a[0] ^ b[0]) | (a[1] ^ b[
 
 }  // namespace
 
-Switchboard::Switchboard(const Address& address, int rank) : rank_(rank), listener_(open_socket(address)) {
+Switchboard::Switchboard(const Address& address, int rank) : rank_(rank), listener_(checked(open_socket(address), "cannot open a socket (see ulimit -n)")) {
   checked(bind(listener_.get(), address.get(), address.size()), "cannot bind to " + address.describe());
   checked(listen(listener_.get(), SOMAXCONN), "cannot listen on " + address.describe());
   contact_ = {Address::of_socket(listener_.get()), fresh_secret(), fresh_secret()};
-  poller_.watch(listener_.get(), EPOLLIN | EPOLLET, kListener);
+  poller_.watch(listener_.get(), EPOLLIN, kListener);
 }
 
 void Switchboard::learn(std::vector<Contact> contacts) {
@@ -51,7 +48,7 @@ void Switchboard::fail(int peer, int code) const {
 }
 
 uint64_t Switchboard::add(Call call, uint32_t events) {
-  poller_.watch(call.socket.get(), events | EPOLLET, next_number_);
+  poller_.watch(call.socket.get(), events, next_number_);
   strangers_ += call.peer < 0 ? 1 : 0;
   calls_.emplace(next_number_, std::move(call));
   return next_number_++;
@@ -64,45 +61,48 @@ Switchboard::Call Switchboard::hang_up(uint64_t number) {
   return call;
 }
 
+template <class Open>
+Descriptor Switchboard::despite_strangers(Open open) {
+  for (;;) {
+    Descriptor socket(open());
+    const bool out_of_room = !socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS);
+    if (out_of_room && strangers_ == 0) {
+      checked(-1, "cannot open a socket (see ulimit -n)");
+    }
+    if (out_of_room || (socket && strangers_ >= contacts_.size() + kSpareStrangers)) {
+      hang_up(std::ranges::find_if(calls_, [](const auto& call) { return call.second.peer < 0; })->first);
+    }
+    if (!out_of_room) {
+      return socket;
+    }
+  }
+}
+
 void Switchboard::dial(int peer, const Rider& rider) {
   const Contact& contact = contacts_[peer];
-  Descriptor socket = open_socket(contact.address);
+  Descriptor socket = despite_strangers([&] { return open_socket(contact.address); });
+  if (!socket) {
+    fail(peer, errno);
+  }
   const int on = 1;
   setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   if (connect(socket.get(), contact.address.get(), contact.address.size()) != 0 && errno != EINPROGRESS) {
     fail(peer, errno);
   }
-  add({std::move(socket), peer, {contact.knock, rank_, rider}, 0, true}, EPOLLIN | EPOLLOUT);
+  add({std::move(socket), peer, {contact.knock, rank_, rider}, 0, true}, EPOLLIN | EPOLLOUT | EPOLLET);
 }
 
 void Switchboard::progress(Client& client) {
   poller_.poll([&](uint64_t number, uint32_t /*events*/) {
     if (number == kListener) {
-      accept_callers(client);
+      // One at a time, so that a flood cannot hold the proxy.
+      if (auto socket = despite_strangers([&] { return accept4(listener_.get(), nullptr, nullptr, kSocketFlags); })) {
+        attend(add({std::move(socket), -1}, EPOLLIN), client);
+      }
     } else if (calls_.contains(number)) {
       attend(number, client);
     }
   });
-}
-
-void Switchboard::accept_callers(Client& client) {
-  for (;;) {
-    Descriptor socket(accept4(listener_.get(), nullptr, nullptr, kSocketFlags));
-    if (!socket && errno == EAGAIN) {
-      return;
-    }
-    const bool out_of_room =
-        !socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS);
-    if (out_of_room && strangers_ == 0) {
-      checked(-1, "cannot accept a rank (see ulimit -n)");
-    }
-    if (out_of_room || strangers_ >= contacts_.size() + kSpareStrangers) {
-      hang_up(std::ranges::find_if(calls_, [](const auto& call) { return call.second.peer < 0; })->first);
-    }
-    if (socket) {
-      attend(add({std::move(socket), -1}, EPOLLIN), client);
-    }
-  }
 }
 
 int Switchboard::listen_to(Call& call) {

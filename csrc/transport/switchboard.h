@@ -57,7 +57,9 @@ class Switchboard {
     bool dialling = false;  // `greeting` is still this rank's
   };
 
-  void accept_callers(Client& client);
+  // Gets a socket from `open`, hanging up on the oldest strangers if there are too many.
+  template <class Open>
+  Descriptor despite_strangers(Open open);
   void attend(uint64_t number, Client& client);
   // Returns errno's value, zero, or EAGAIN while the greeting is not whole.
   static int listen_to(Call& call);

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 
 #include "core/error.h"
 #include "transport/verbs_wire.h"
@@ -48,6 +49,7 @@ void list_ports(ibv_device* device, std::vector<PortOffer>& offers, std::string&
       continue;
     }
     offer.gids = list_gids(context.get(), port, state.gid_tbl_len);
+    std::ifstream(text(device->ibdev_path, "/ports/", port, "/rate")) >> offer.gigabits;
     offers.push_back(offer);
   }
 }
@@ -170,10 +172,13 @@ void VerbsNic::connect(ibv_qp& pair, const QueuePairAddress& peer) const {
   path.grh.sgid_index = gid_.index;
   path.grh.hop_limit = UINT8_MAX;
   path.grh.traffic_class = settings_.traffic_class;
-  check_verbs(verbs().ibv_modify_qp(&pair, &state,
-                                    IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                                        IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
-              "connecting a queue pair");
+  // RoCE looks up the peer's hardware address here, which can time out when all hosts do so at once.
+  int code = ETIMEDOUT;
+  for (int tries = 0; code == ETIMEDOUT && tries < 5; ++tries) {
+    code = verbs().ibv_modify_qp(&pair, &state, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                        IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+  }
+  check_verbs(code, "connecting a queue pair");
 
   state.qp_state = IBV_QPS_RTS;
   state.timeout = settings_.ack_timeout;

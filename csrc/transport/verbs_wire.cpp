@@ -54,14 +54,15 @@ ibv_send_wr remote_request(ibv_wr_opcode opcode, std::span<ibv_sge> pieces, uint
 VerbsWire::VerbsWire(Switchboard switchboard, int ranks, std::shared_ptr<VerbsNic> nic, const Region& region)
     : TcpWire(std::move(switchboard), ranks, {}),
       nic_(std::move(nic)),
-      // A completion queue that overruns is dead, so it holds all that every link could bring.
+      // A completion queue that overruns is dead, so it holds all that every link could bring, and where
+      // the device allows, also the unsignalled requests of links that fail.
       receives_(std::clamp<int>(((nic_->limits().max_cqe - 1) / ranks) - kSignalsPerLink, 1, kMostReceives)),
       window_(nic_->register_memory(
           region.bytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_RELAXED_ORDERING,
           region.dma_buf)),
       channel_(own(verbs().ibv_create_comp_channel(nic_->context()), verbs().ibv_destroy_comp_channel,
                    "ibv_create_comp_channel")),
-      completions_(own(verbs().ibv_create_cq(nic_->context(), (ranks * (receives_ + kSignalsPerLink)) + 1,
+      completions_(own(verbs().ibv_create_cq(nic_->context(), lesser<int>(nic_->limits().max_cqe, (ranks * (receives_ + kSendDepth)) + 1),
                                              nullptr, channel_.get(), 0),
                        verbs().ibv_destroy_cq, "ibv_create_cq")),
       window_address_(address_of(region.bytes.data())),
@@ -168,12 +169,15 @@ void VerbsWire::submit(int peer, std::span<ibv_send_wr> requests, bool signal) {
   check_verbs(ibv_post_send(link.pair.get(), requests.data(), &refused), "ibv_post_send");
 }
 
-bool VerbsWire::settled() {
-  bool settled = TcpWire::settled();
+bool VerbsWire::settled(bool hurry) {
+  bool settled = flushed();
   for (int peer = 0; peer < std::ssize(senders_); ++peer) {
     Sender* link = senders_[peer].get();
     if (link == nullptr || has_closed(peer) || link->completed == link->posted) {
       continue;
+    }
+    if (!hurry) {
+      return false;
     }
     settled = false;
     if (link->signalled != link->posted) {

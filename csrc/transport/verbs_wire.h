@@ -17,7 +17,7 @@ class VerbsWire : public TcpWire {
   bool ready(int peer) override;
   void post(int peer, const Shipment& shipment) override;
   bool progress(Receiver& receiver, bool woken) override;
-  bool settled() override;
+  bool settled(bool hurry) override;
   void prepare_to_sleep() override;
 
  private:
@@ -50,7 +50,10 @@ class VerbsWire : public TcpWire {
   // Twice as many notices as receives: one that is refused for want of a receive may yet be written.
   using Ring = std::array<Notice, size_t{2} * kMostReceives>;
 
-  struct Listener {
+  // On old kernels a forked child lacks registered pages, so what is registered has pages to itself.
+  static constexpr size_t kPage = 4096;
+
+  struct alignas(kPage) Listener {
     Ring ring{};
     VerbsHandle<ibv_mr> registration{nullptr, nullptr};
     VerbsHandle<ibv_qp> pair{nullptr, nullptr};
@@ -83,7 +86,7 @@ class VerbsWire : public TcpWire {
   std::vector<int> undelivered_;
 
   // A read of the window through the NIC, which pushes earlier writes into GPU memory.
-  struct Flusher {
+  struct alignas(kPage) Flusher {
     std::byte landing{};
     VerbsHandle<ibv_mr> source{nullptr, nullptr};
     VerbsHandle<ibv_mr> registration{nullptr, nullptr};

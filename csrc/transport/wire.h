@@ -54,10 +54,10 @@ class Wire {
 
   // Sends and receives what it can. `woken`: the descriptor is readable. Returns whether anything moved.
   virtual bool progress(Receiver& receiver, bool woken) = 0;
-  // Everything has been handed to the kernel or the NIC.
+  // The last words have left the process.
   [[nodiscard]] virtual bool flushed() const = 0;
-  // Closing now would lose nothing. May start what it takes to find out.
-  virtual bool settled() { return flushed(); }
+  // Ending the process now would lose no shipment. With `hurry`, it starts what it takes to find out.
+  virtual bool settled(bool /*hurry*/) { return flushed(); }
 
   [[nodiscard]] virtual int descriptor() const = 0;
   // From now on the descriptor becomes readable if progress() has anything new to do.

@@ -9,9 +9,12 @@ FetchContent_MakeAvailable(Catch2)
 add_executable(crossdock_tests
   main.cpp
   arithmetic_test.cpp
+  cluster_test.cpp
   collectives_test.cpp
+  network_test.cpp
   routing_test.cpp
   topology_test.cpp
   transport_test.cpp
-  waits_test.cpp)
+  waits_test.cpp
+  wires_test.cpp)
 target_link_libraries(crossdock_tests PRIVATE crossdock_core Catch2::Catch2)

@@ -24,6 +24,8 @@ class Team : public cpu::Executor {
         lane_(lane),
         random_(seed) {}
 
+  static constexpr uint32_t kWidestCopy = 1024;
+
   [[nodiscard]] int lane() const { return lane_; }
   [[nodiscard]] int width() const { return static_cast<int>(state_.votes.size()); }
   void sync() { state_.barrier.arrive_and_wait(); }

@@ -2,6 +2,7 @@
 
 #include <catch2/catch.hpp>
 
+#include "algorithms/far_lanes.h"
 #include "algorithms/row_chunks.h"
 
 namespace crossdock::test {
@@ -24,7 +25,7 @@ TEST_CASE("the default SM budget leaves room for several operations") {
 }
 
 TEST_CASE("lanes fit the window at every limit") {
-  const int ranks = GENERATE(1, 3, 8, kMaxRanks);
+  const int ranks = GENERATE(1, 3, 8, kMaxSeats);
   const uint64_t window = GENERATE(as<uint64_t>{}, kMinWindowBytes, 64 * kMiB, kMaxWindowBytes);
   const int top_k = GENERATE(1, 22, kMaxTopK);
   const uint64_t row_bytes = GENERATE(0, 2, 9558, 14336, 28674, 1'000'000);
@@ -45,6 +46,35 @@ TEST_CASE("lanes fit the window at every limit") {
   CHECK(first.tokens * top_k <= Batch::kLinks);
   CHECK((combines ? 1 : first.tokens) * round_up(first.bytes, kVectorBytes) <= kScratchBytes);
   CHECK(last.column + last.bytes == row_bytes);
+}
+
+TEST_CASE("lanes between hosts fit the smallest window that is allowed") {
+  const int ranks = GENERATE(2, 32, kMaxRanks);
+  const int seats_each = GENERATE(5, kMaxSeats);
+  const int top_k = GENERATE(1, kMaxTopK);
+  const uint64_t row_bytes = GENERATE(0, 2, 9558, 1'000'000);
+  const bool combines = GENERATE(false, true);
+  CAPTURE(ranks, seats_each, top_k, row_bytes, combines);
+
+  // A host of one rank is the worst case: it is everybody's gateway.
+  std::vector<std::string> places(ranks);
+  for (int rank = 1; rank < ranks; ++rank) {
+    places[rank] = text(rank / seats_each);
+  }
+  const Atlas atlas(places);
+  const uint64_t window = greater(ranks * kMinWindowBytesPerRank, kMinWindowBytes);
+  const Geometry geometry =
+      gpu::geometry_for(seats(ranks, 8), window, false, {}).across_hosts(atlas, 0, gpu::far_lanes(window));
+  const Plan plan{.placement = {kMaxExperts, ranks}, .top_k = top_k, .tokens = 0, .most_tokens = 5000};
+  const uint32_t lanes = combines ? Funnel::lanes(atlas) : atlas.most_lanes();
+  const RowChunks chunks(geometry, geometry.ring, plan, row_bytes, combines ? 4 : 16, lanes);
+  const Flight flight = geometry.flight(geometry.ring, chunks.slot_bytes(), lanes, chunks.count());
+  const RowChunk first = chunks[0];
+
+  CHECK(flight.lag < flight.depth);
+  CHECK(uint64_t{flight.depth} * chunks.slot_bytes() * lanes <= window / 2);
+  CHECK(first.tokens * (first.bytes + round_up(top_k * (combines ? 4 : 16), kVectorBytes)) <= chunks.slot_bytes());
+  CHECK(geometry.fit_slot(geometry.ring.slot, Funnel::lanes(atlas) + atlas.most_lanes()) > 0);
 }
 
 }  // namespace

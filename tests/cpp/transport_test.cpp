@@ -1,72 +1,24 @@
 #include <latch>
-#include <map>
 
-#include "cpu/engine.h"
 #include "cpu/worker.h"
-#include "world.h"
+#include "group.h"
 
 namespace crossdock::test {
 namespace {
 
 using namespace std::chrono_literals;
 
-class MemoryStore : public Store {
- public:
-  void set(const std::string& key, const std::string& value) override {
-    const std::scoped_lock lock(mutex_);
-    values_[key] = value;
-  }
-
-  bool has(const std::vector<std::string>& keys) override {
-    const std::scoped_lock lock(mutex_);
-    return std::ranges::all_of(keys, [&](const std::string& key) { return values_.contains(key); });
-  }
-
-  std::vector<std::string> get(const std::vector<std::string>& keys) override {
-    const std::scoped_lock lock(mutex_);
-    std::vector<std::string> values(keys.size());
-    std::ranges::transform(keys, values.begin(), [&](const std::string& key) { return values_.at(key); });
-    return values;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, std::string> values_;
-};
-
-struct Group {
-  std::shared_ptr<MemoryStore> store = std::make_shared<MemoryStore>();
-
-  [[nodiscard]] Meeting meeting(int rank, std::chrono::nanoseconds timeout = 60s) const {
-    return {store, "key", {"g", rank, {0, 1, 2}, {}}, timeout};
-  }
-};
-
-template <class Call>
-void expect_error(const Call& call, const std::vector<int>& ranks, const std::string& words) {
-  try {
-    call();
-  } catch (const Error& error) {
-    expect(error.ranks() == ranks && std::string(error.what()).find(words) != std::string::npos,
-           error.what());
-    return;
-  }
-  expect(false, "no error");
-}
-
-void barrier(Engine& engine) { engine.run({}, choose_algorithm(engine.geometry(), {}, {})); }
-
 TEST_CASE("stray connections neither stop nor delay a meeting") {
   const Group group;
   std::vector<Descriptor> strays;
   on_threads(3, [&](int rank) {
     if (rank == 1) {
-      for (Backoff backoff; !group.store->has({"key/0"});) {
+      for (Backoff backoff; !group.store->has({"key/0/0"});) {
         backoff.pause();
       }
-      const std::string card = group.store->get({"key/0"})[0];
+      const std::string card = group.store->get({"key/0/0"})[0];
       const size_t begin = card.find("crossdock-");
-      const std::string address = card.substr(begin, card.find('\n', begin) - begin);
+      const std::string address = card.substr(begin, std::stoul(card.substr(begin - 3)));
       connect_to(address);
       strays.push_back(connect_to(address));
       send_message(strays.emplace_back(connect_to(address)), "abc");
@@ -77,13 +29,13 @@ TEST_CASE("stray connections neither stop nor delay a meeting") {
 }
 
 TEST_CASE("a meeting names the rank that is absent") {
-  const Group group;
+  const Group group{GENERATE("aaa", "aba")};
   on_threads(2,
              [&](int rank) { expect_error([&] { Mesh(group.meeting(rank, 500ms)); }, {2}, "did not join"); });
 }
 
 TEST_CASE("a step that fails on one rank fails on all") {
-  const Group group;
+  const Group group{GENERATE("aaa", "aba")};
   on_threads(3, [&](int rank) {
     Mesh mesh(group.meeting(rank));
     auto allocate = [&] { expect(rank != 1, describe_shortage(4096, "no memory").c_str()); };
@@ -93,10 +45,10 @@ TEST_CASE("a step that fails on one rank fails on all") {
 }
 
 TEST_CASE("the first failure reaches every rank and stays") {
-  const Group group;
+  const Group group{GENERATE("aaa", "aab", "abb")};
   const bool leaves = GENERATE(false, true);
   on_threads(3, [&](int rank) {
-    cpu::Engine engine(group.meeting(rank), {});
+    cpu::Engine engine(group.meeting(rank), {.window_bytes = 2 * kMiB});
     if (rank != 2) {
       for (int call = 0; call < 2; ++call) {
         expect_error([&] { barrier(engine); }, {2}, leaves ? "exited or left" : "the first cause");

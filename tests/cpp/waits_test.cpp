@@ -10,7 +10,7 @@ bool all_reduce(World& world, int rank, size_t length, std::chrono::nanoseconds 
   const Spans spans{{bytes_of(values), length * sizeof(float)}};
   const Operation operation{{Kind::kAllReduce, DType::kFloat32, ReduceOp::kSum, 0, 0, length}, spans, spans};
   return world.run(rank, operation,
-                   choose_algorithm(world.geometry(), operation, {DType::kFloat32, ReduceOp::kSum}), timeout);
+                   choose_algorithm(world.geometry(rank), operation, {DType::kFloat32, ReduceOp::kSum}), timeout);
 }
 
 const Roster& roster() {
@@ -20,7 +20,7 @@ const Roster& roster() {
 
 TEST_CASE("every wait ends") {
   const size_t length = GENERATE(0, 4, 80, 5000);
-  World world({.ranks = 3, .teams = 2, .lanes = 2});
+  World world({.ranks = 3, .teams = 2, .lanes = 2, .hosts = GENERATE("", "aba")});
   auto fail_on_two_ranks = [&](std::chrono::nanoseconds timeout) {
     on_threads(2, [&](int rank) { expect(!all_reduce(world, rank, length, timeout), "a failure"); });
     return world.status(0).fault;

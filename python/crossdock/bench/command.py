@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import statistics
 import sys
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import torch
 import torch.distributed as dist
 
 import crossdock
+from crossdock import _native
 from crossdock.bench import collectives, experts, peers
 from crossdock.bench.report import OURS, Report
+from crossdock.bench.timing import RUNS
 
 EXPERT_OPERATIONS = ("dispatch", "combine")
-OPERATIONS = (*EXPERT_OPERATIONS, *collectives.TENSOR_OPERATIONS, *collectives.OTHER_OPERATIONS)
+OPERATIONS = (*EXPERT_OPERATIONS, *collectives.TENSOR_OPERATIONS, *collectives.OTHER_OPERATIONS, "proxy")
 DEFAULT_SIZES = {"cuda": "1KiB 64KiB 1MiB 16MiB 256MiB", "cpu": "1KiB 1MiB 64MiB"}
 DEFAULT_TOKENS = {"cuda": [128, 4096], "cpu": [128]}
 
@@ -39,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=count,
         help="processes to start; default: one per GPU, at least 2; torchrun overrides it",
     )
+    add("--hosts", type=count, help="spread the ranks over this many emulated hosts")
     add("--device", type=str.lower, choices=["cpu", "cuda"], help="default: cuda where there is a GPU")
     add(
         "--ops",
@@ -76,6 +80,9 @@ def run(arguments: argparse.Namespace) -> None:
         env = {"OMP_NUM_THREADS": "1", **os.environ}
         os.execve(sys.executable, [sys.executable, *launcher, "-m", "--", "crossdock", *sys.argv[1:]], env)
 
+    if arguments.hosts:
+        host = int(os.environ["RANK"]) * arguments.hosts // int(os.environ["WORLD_SIZE"])
+        os.environ["CROSSDOCK_HOST_ID"] = f"emulated {host}"
     report = measure(arguments, crossdock.init(arguments.device))
     if arguments.json:
         report.save(arguments.json)
@@ -95,6 +102,10 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
         report.note(
             "Ranks share a GPU: this measures memory passes and synchronisation, not links, and needs MPS."
         )
+    dist.barrier()
+    if network := crossdock.stats()["network"]:
+        hosts = f"{min(arguments.hosts, ranks)} emulated hosts" if arguments.hosts else "The hosts"
+        report.note(f"{hosts} meet over {network}.")
     report.note("Microseconds per call on the slowest rank; in brackets, a peer's time over Crossdock's.")
     assert dist.group.WORLD is not None
     groups = {OURS: dist.group.WORLD, **peers.backend_groups(report, device, arguments.peers)}
@@ -116,4 +127,9 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
         elif operation in collectives.TENSOR_OPERATIONS:
             for buffer in arguments.sizes or map(size, DEFAULT_SIZES[device.type].split()):
                 collectives.time_tensors(report, groups, device, operation, buffer)
+    if "proxy" in arguments.ops and device.type == "cuda":
+        if dist.get_rank() == 0:
+            rate = statistics.median(_native.commands_per_second() for _ in range(RUNS))
+            report.note(f"The proxy takes {rate / 1e6:.1f} million commands per second from a kernel.")
+        dist.barrier()
     return report
