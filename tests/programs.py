@@ -1,21 +1,33 @@
 """Whole programs, as users start them."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
+
+import pytest
+
+
+def program(*command, cwd, **env):
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **env}
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=240)
 
 
 def python(*arguments, cwd, **env):
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **env}
-    return subprocess.run(
-        [sys.executable, *arguments], cwd=cwd, env=env, capture_output=True, text=True, timeout=240
-    )
+    return program(sys.executable, *arguments, cwd=cwd, **env)
 
 
 def torchrun(ranks, *arguments, cwd, **env):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     return python(*launcher, f"--nproc-per-node={ranks}", *arguments, cwd=cwd, **env)
+
+
+def on_two_hosts(addresses, *arguments, cwd):
+    if not shutil.which("ip") or program("unshare", "--map-root-user", "--net", "true", cwd=cwd).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    return program(Path(__file__).with_name("two-hosts"), *addresses, sys.executable, *arguments, cwd=cwd)
 
 
 def script(folder, source):

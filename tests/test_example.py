@@ -5,16 +5,25 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import output_of, torchrun
+from programs import on_two_hosts, output_of, torchrun
 
 EXAMPLE = Path(__file__).parents[1] / "examples/train_moe.py"
 
 
-def test_the_loss_falls(tmp_path, device):
-    printed = output_of(torchrun(2, EXAMPLE, "--steps", "40", "--device", device, cwd=tmp_path))
+def assert_that_the_loss_falls(process):
+    printed = output_of(process)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert len(losses) == 3
     assert losses[0] > 5 and losses[-1] < 3.3
+
+
+def test_the_loss_falls(tmp_path, device):
+    assert_that_the_loss_falls(torchrun(2, EXAMPLE, "--steps", "40", "--device", device, cwd=tmp_path))
+
+
+def test_the_loss_falls_on_two_nodes(tmp_path):
+    addresses = "192.0.2.1/24", "192.0.2.2/24"
+    assert_that_the_loss_falls(on_two_hosts(addresses, EXAMPLE, "--steps", "40", "--device", "cpu", cwd=tmp_path))
 
 
 def plain_moe(self, x):

@@ -178,10 +178,18 @@ def test_options_win_over_variables(monkeypatch):
     assert (settings.num_sms, settings.peer_access) == (3, True)
 
 
+def test_names_keep_their_case(monkeypatch):
+    monkeypatch.setenv("CROSSDOCK_HOST_ID", " Auto ")
+    monkeypatch.setenv("CROSSDOCK_IFNAME", "enP2s1\n")
+    settings = crossdock.Options()._settings()
+    assert (settings.host_id, settings.ifname) == ("Auto", "enP2s1")
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [("window_size", value) for value in ("64", "5GiB", "-8M", "nan", "8 bushels")]
-    + [("num_sms", "0"), ("num_sms", "1.5"), ("peer_access", "maybe"), ("on_error", "ignore")],
+    + [("num_sms", "0"), ("num_sms", "1.5"), ("peer_access", "maybe"), ("on_error", "ignore")]
+    + [("network", "efa"), ("traffic_class", "256"), ("service_level", "-1"), ("pkey_index", "x")],
 )
 def test_a_bad_setting_is_named(monkeypatch, name, value):
     with pytest.raises(ValueError, match=f"Options.{name} must be .*, not '{value}'"):

@@ -20,7 +20,7 @@ class Backoff {
   // With more ranks than cores, spinning would only keep the awaited rank off its core.
   explicit Backoff(bool crowded = false) : spins_left_(crowded ? 0 : kSpins) {}
 
-  // Returns true once the wait is long enough to be worth checking for failures.
+  // Returns true now and then in a long wait: checking for failures takes a look at every rank.
   bool pause() {
     if (spins_left_ > 0) {
       --spins_left_;
@@ -39,6 +39,10 @@ class Backoff {
     } else {
       std::this_thread::sleep_for(lesser(waited / 32, kLongestSleep));
     }
+    if (waited < next_check_) {
+      return false;
+    }
+    next_check_ = waited + lesser((waited / 2) + kFirstCheck, kRarestCheck);
     return true;
   }
 
@@ -46,9 +50,12 @@ class Backoff {
   static constexpr int kSpins = 1000;
   static constexpr std::chrono::milliseconds kYieldFor{2};
   static constexpr std::chrono::milliseconds kLongestSleep{1};
+  static constexpr Clock::duration kFirstCheck = std::chrono::milliseconds(1);
+  static constexpr Clock::duration kRarestCheck = std::chrono::milliseconds(50);
 
   int spins_left_;
   Clock::time_point first_yield_;
+  Clock::duration next_check_ = kFirstCheck;
 };
 
 }  // namespace crossdock

@@ -188,10 +188,8 @@ void Engine::run(const Operation& operation, const Job& job) {
 
 // The kernel keeps the deadline. The stream is asked only in case the kernel never runs.
 void Engine::await_report(uint64_t launch) {
-  constexpr int kPollsPerQuery = 256;
-  Backoff backoff;
-  for (int polls = 1; load_flag(status_->reported) != launch; ++polls) {
-    if (backoff.pause() && polls % kPollsPerQuery == 0) {
+  for (Backoff backoff; load_flag(status_->reported) != launch;) {
+    if (backoff.pause()) {
       const cudaError_t state = cudaStreamQuery(stream_);
       check_cuda(state == cudaErrorNotReady ? cudaSuccess : state, "earlier work on the stream");
     }
