@@ -7,12 +7,15 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 NATIVE := $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-python test-cpp bench lint format
+.PHONY: demo test test-python test-cpp test-verbs bench lint format
 
 demo: $(VENV)/built
 	$(VENV)/bin/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train_moe.py
 
-test: test-cpp test-python
+test: test-cpp test-python test-verbs
+
+test-verbs: test-cpp-address $(VENV)/built
+	tests/over-verbs build/test-cpp-address/tests/cpp/crossdock_tests $(VENV)/bin/python
 
 test-python: $(VENV)/built
 	$(VENV)/bin/pytest -q

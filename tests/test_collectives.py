@@ -89,7 +89,12 @@ def test_short_floats_add_in_float32_in_rank_order_on_each_host(run, dtype, elem
 
 
 def large_averages(me):
-    for dtype, value in [(torch.int8, 100), (torch.uint8, 250), (torch.int32, 2**31 - 1), (torch.float16, 49152)]:
+    for dtype, value in [
+        (torch.int8, 100),
+        (torch.uint8, 250),
+        (torch.int32, 2**31 - 1),
+        (torch.float16, 49152),
+    ]:
         tensor = torch.full((me.size * 5,), value, dtype=dtype, device=me.device)
         part = torch.empty_like(tensor[:5])
         dist.reduce_scatter_tensor(part, tensor, ReduceOp.AVG)

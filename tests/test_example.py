@@ -23,7 +23,9 @@ def test_the_loss_falls(tmp_path, device):
 
 def test_the_loss_falls_on_two_nodes(tmp_path):
     addresses = "192.0.2.1/24", "192.0.2.2/24"
-    assert_that_the_loss_falls(on_two_hosts(addresses, EXAMPLE, "--steps", "40", "--device", "cpu", cwd=tmp_path))
+    assert_that_the_loss_falls(
+        on_two_hosts(addresses, EXAMPLE, "--steps", "40", "--device", "cpu", cwd=tmp_path)
+    )
 
 
 def plain_moe(self, x):

@@ -4,7 +4,8 @@
 
 namespace crossdock {
 
-Queue::Queue(Meeting meeting, const Settings& settings) : settings_(settings), meeting_(std::move(meeting)) {}
+Queue::Queue(Meeting meeting, Settings settings)
+    : settings_(std::move(settings)), meeting_(std::move(meeting)) {}
 
 std::shared_ptr<Engine> Queue::engine() const {
   const std::scoped_lock lock(engine_mutex_);

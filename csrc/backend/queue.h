@@ -30,7 +30,7 @@ using Body = std::function<void(Engine&)>;
 // Keeps a group's calls on one kind of device in order, and makes their engine when first needed.
 class Queue {
  public:
-  Queue(Meeting meeting, const Settings& settings);
+  Queue(Meeting meeting, Settings settings);
   virtual ~Queue() = default;
 
   // Returns no Work for a call that is not async: it has ended, or is on the current stream.

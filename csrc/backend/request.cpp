@@ -86,12 +86,14 @@ Spans Side::spans(const std::vector<at::Tensor>& stand_ins, std::vector<Span>& t
   std::byte* next = span_of(stand_ins[0]).data;
   const int64_t widening = stand_ins[0].element_size() / tensors_[0].element_size();
   if (uneven_bytes_.empty()) {
-    return {.first = {next, bytes_ * widening}, .stride = stride_ * widening, .table = nullptr, .only = only_};
+    return {
+        .first = {next, bytes_ * widening}, .stride = stride_ * widening, .table = nullptr, .only = only_};
   }
   table.clear();
   bool regular = true;
   for (size_t peer = 0; peer < uneven_bytes_.size(); ++peer) {
-    table.push_back({stand_ins.size() > 1 ? span_of(stand_ins[peer]).data : next, uneven_bytes_[peer] * widening});
+    table.push_back(
+        {stand_ins.size() > 1 ? span_of(stand_ins[peer]).data : next, uneven_bytes_[peer] * widening});
     regular = regular && table[peer].data == next && table[peer].bytes == table[0].bytes;
     next += table[peer].bytes;
   }
@@ -179,7 +181,8 @@ void Request::perform(Engine& engine) const {
     if (inputs.size() == 1 && tensor.is_same(sent_.tensors()[0]) && signature_.kind != Kind::kAllToAll) {
       results.push_back(inputs[0]);
     } else {
-      results.push_back(is_dense(tensor) && !widens ? tensor : at::empty(tensor.sizes(), tensor.options().dtype(dtype)));
+      results.push_back(
+          is_dense(tensor) && !widens ? tensor : at::empty(tensor.sizes(), tensor.options().dtype(dtype)));
     }
   }
 
@@ -192,7 +195,8 @@ void Request::perform(Engine& engine) const {
     }
     operation.sent = sent_.spans(inputs, sent_table);
   }
-  engine.run(operation, choose_algorithm(engine.geometry(), operation, widens ? Reduction{DType::kInt64, ReduceOp::kAverage} : reduction_));
+  engine.run(operation, choose_algorithm(engine.geometry(), operation,
+                                         widens ? Reduction{DType::kInt64, ReduceOp::kAverage} : reduction_));
 
   for (size_t i = 0; i < results.size(); ++i) {
     if (!results[i].is_same(received_.tensors()[i])) {

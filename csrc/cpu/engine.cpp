@@ -11,7 +11,7 @@ namespace {
 constexpr uint64_t kStreamingBytes = 8 * kMiB;
 
 // Slots that are worth a system call, and few enough to stay in the cache.
-constexpr Allowance kFarLanes{.slot = 256 * kKiB, .held = 12 * kMiB, .lead = 6 * kMiB};
+constexpr Allowance kFarLanes{.slot = 128 * kKiB, .held = 6 * kMiB, .lead = 3 * kMiB};
 
 int usable_cores() {
   cpu_set_t cores;

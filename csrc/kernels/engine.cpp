@@ -90,7 +90,8 @@ Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cud
       copy_and_wait(words.data(), mine, sizeof words, stream_);
       return words.front() == words.back();
     };
-    port = network->try_gpu_memory({windows_, boards_, commands_, dma_buf.get(), needs_rdma_flush(device), landed});
+    port = network->try_gpu_memory(
+        {windows_, boards_, commands_, dma_buf.get(), needs_rdma_flush(device), landed});
     in_gpu_memory = port != nullptr;
   }
   if (!in_gpu_memory) {

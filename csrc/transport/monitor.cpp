@@ -137,6 +137,7 @@ void Monitor::read_news() {
 
 void Monitor::watch(bool watch_kernels) {
   std::vector<pollfd> sources;
+  sources.reserve(mesh_.seats() + 1);
   for (int seat = 0; seat < mesh_.seats(); ++seat) {
     sources.push_back({(seat == mesh_.seat() ? stop_ : mesh_.socket(seat)).get(), POLLIN, 0});
   }

@@ -24,7 +24,7 @@ bool has_rdma_hardware() {
 Address source_for(const std::optional<Address>& target) {
   const auto source = target ? target->source() : std::nullopt;
   const bool tells = source && !source->is_loopback() && !source->is_link_local() &&
- source->describe() != target->describe();
+                     source->describe() != target->describe();
   return tells ? *source : Address();
 }
 
@@ -175,7 +175,8 @@ std::unique_ptr<Port> Network::try_gpu_memory(const Memory& memory) {
     return connect(memory);
   } catch (const SharedError& error) {
     static std::atomic<bool> said = false;
-    say_once(said, error, "Using host memory instead of GPUDirect RDMA; CROSSDOCK_PEER_ACCESS=0 silences this.");
+    say_once(said, error,
+             "Using host memory instead of GPUDirect RDMA; CROSSDOCK_PEER_ACCESS=0 silences this.");
     return nullptr;
   }
 }

@@ -18,7 +18,7 @@ class Network {
     int dma_buf = -1;
     bool needs_flush = false;
     // For GPU memory: whether the word at Port::kProbeOffset has become equal to the first.
-    std::function<bool()> probe_landed{};
+    std::function<bool()> probe_landed;
   };
 
   // `gpu_pci_path` may be empty.

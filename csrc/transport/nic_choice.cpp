@@ -26,7 +26,7 @@ int numa_node(const std::string& pci_path) {
 }
 
 long shared_folders(const std::filesystem::path& a, const std::filesystem::path& b) {
-  return std::distance(a.begin(), std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first);
+  return std::distance(a.begin(), std::ranges::mismatch(a, b).in1);
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ std::vector<PortOffer> rank_ports(std::vector<PortOffer> offers, const std::stri
   const int gpu_node = numa_node(gpu_pci_path);
   auto merit = [&](const PortOffer& offer) {
     return std::tuple(offer.infiniband, offer.gigabits, shared_folders(offer.pci_path, gpu_pci_path),
- numa_node(offer.pci_path) == gpu_node);
+                      numa_node(offer.pci_path) == gpu_node);
   };
   std::ranges::sort(offers, {}, &PortOffer::name);
   std::ranges::stable_sort(offers, std::greater{}, merit);

@@ -30,7 +30,8 @@ struct PortOffer {
 Gid choose_gid(const PortOffer& offer);
 
 // Best first: InfiniBand before Ethernet, then the fastest, then the nearest to the GPU on PCIe. A host's
-// seats take turns among equals. `wanted` is empty, or names a device or "device:port"; the rest are then left out.
+// seats take turns among equals. `wanted` is empty, or names a device or "device:port"; the rest are then
+// left out.
 std::vector<PortOffer> rank_ports(std::vector<PortOffer> offers, const std::string& gpu_pci_path, int seat,
                                   const std::string& wanted);
 

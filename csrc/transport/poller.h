@@ -27,7 +27,7 @@ class Poller {
     std::array<epoll_event, 64> events;
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (int i = 0; i < count; ++i) {
-      handle(uint64_t{events[i].data.u64}, uint32_t{events[i].events});
+      handle(events[i].data.u64, events[i].events);
     }
     return count > 0;
   }

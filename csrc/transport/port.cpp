@@ -145,7 +145,8 @@ bool Port::wait_for(Clock::duration longest, const std::function<bool()>& done) 
   }
 }
 
-void Port::connect(const std::vector<int>& gateways, const std::vector<int>& wards, const std::function<bool()>& give_up) {
+void Port::connect(const std::vector<int>& gateways, const std::vector<int>& wards,
+                   const std::function<bool()>& give_up) {
   const iovec probe{memory_.window.get(), sizeof(uint64_t)};
   std::vector<int> waiting = gateways;
   std::vector<int> silent = wards;
@@ -182,7 +183,8 @@ void Port::report_failure(const std::string& words) {
 }
 
 void Port::drain() {
-  wait_for(kLongestDrain, [&] { return failed_ || (next_command() == nullptr && wire_->settled(/*hurry=*/true)); });
+  wait_for(kLongestDrain,
+           [&] { return failed_ || (next_command() == nullptr && wire_->settled(/*hurry=*/true)); });
 }
 
 void Port::say_goodbye() {

@@ -29,7 +29,8 @@ bool same(const Secret& a, const Secret& b) { return ((a[0] ^ b[0]) | (a[1] ^ b[
 
 }  // namespace
 
-Switchboard::Switchboard(const Address& address, int rank) : rank_(rank), listener_(checked(open_socket(address), "cannot open a socket (see ulimit -n)")) {
+Switchboard::Switchboard(const Address& address, int rank)
+    : rank_(rank), listener_(checked(open_socket(address), "cannot open a socket (see ulimit -n)")) {
   checked(bind(listener_.get(), address.get(), address.size()), "cannot bind to " + address.describe());
   checked(listen(listener_.get(), SOMAXCONN), "cannot listen on " + address.describe());
   contact_ = {Address::of_socket(listener_.get()), fresh_secret(), fresh_secret()};
@@ -65,7 +66,8 @@ template <class Open>
 Descriptor Switchboard::despite_strangers(Open open) {
   for (;;) {
     Descriptor socket(open());
-    const bool out_of_room = !socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS);
+    const bool out_of_room =
+        !socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS);
     if (out_of_room && strangers_ == 0) {
       checked(-1, "cannot open a socket (see ulimit -n)");
     }
@@ -96,7 +98,8 @@ void Switchboard::progress(Client& client) {
   poller_.poll([&](uint64_t number, uint32_t /*events*/) {
     if (number == kListener) {
       // One at a time, so that a flood cannot hold the proxy.
-      if (auto socket = despite_strangers([&] { return accept4(listener_.get(), nullptr, nullptr, kSocketFlags); })) {
+      if (auto socket =
+              despite_strangers([&] { return accept4(listener_.get(), nullptr, nullptr, kSocketFlags); })) {
         attend(add({std::move(socket), -1}, EPOLLIN), client);
       }
     } else if (calls_.contains(number)) {

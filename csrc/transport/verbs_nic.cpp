@@ -93,8 +93,8 @@ std::shared_ptr<Nic> Nic::open(const Settings& settings, const std::string& gpu_
                    " is usable among the devices ", names, problems));
 }
 
-VerbsNic::VerbsNic(ibv_device* device, const PortOffer& offer, const Settings& settings)
-    : settings_(settings),
+VerbsNic::VerbsNic(ibv_device* device, const PortOffer& offer, Settings settings)
+    : settings_(std::move(settings)),
       port_(offer.port),
       infiniband_(offer.infiniband),
       gid_(choose_gid(offer)),
@@ -175,8 +175,9 @@ void VerbsNic::connect(ibv_qp& pair, const QueuePairAddress& peer) const {
   // RoCE looks up the peer's hardware address here, which can time out when all hosts do so at once.
   int code = ETIMEDOUT;
   for (int tries = 0; code == ETIMEDOUT && tries < 5; ++tries) {
-    code = verbs().ibv_modify_qp(&pair, &state, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                                        IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    code = verbs().ibv_modify_qp(&pair, &state,
+                                 IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                     IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
   }
   check_verbs(code, "connecting a queue pair");
 

@@ -16,7 +16,7 @@ struct QueuePairAddress {
 
 class VerbsNic : public Nic, public std::enable_shared_from_this<VerbsNic> {
  public:
-  VerbsNic(ibv_device* device, const PortOffer& offer, const Settings& settings);
+  VerbsNic(ibv_device* device, const PortOffer& offer, Settings settings);
 
   [[nodiscard]] bool is_infiniband() const override { return infiniband_; }
   std::unique_ptr<Wire> make_wire(Switchboard switchboard, int ranks, const Region& region) override;

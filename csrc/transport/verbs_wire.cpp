@@ -62,9 +62,11 @@ VerbsWire::VerbsWire(Switchboard switchboard, int ranks, std::shared_ptr<VerbsNi
           region.dma_buf)),
       channel_(own(verbs().ibv_create_comp_channel(nic_->context()), verbs().ibv_destroy_comp_channel,
                    "ibv_create_comp_channel")),
-      completions_(own(verbs().ibv_create_cq(nic_->context(), lesser<int>(nic_->limits().max_cqe, (ranks * (receives_ + kSendDepth)) + 1),
-                                             nullptr, channel_.get(), 0),
-                       verbs().ibv_destroy_cq, "ibv_create_cq")),
+      completions_(own(
+          verbs().ibv_create_cq(nic_->context(),
+                                lesser<int>(nic_->limits().max_cqe, (ranks * (receives_ + kSendDepth)) + 1),
+                                nullptr, channel_.get(), 0),
+          verbs().ibv_destroy_cq, "ibv_create_cq")),
       window_address_(address_of(region.bytes.data())),
       senders_(ranks),
       listeners_(ranks) {

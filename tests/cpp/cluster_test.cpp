@@ -40,15 +40,17 @@ TEST_CASE("the traffic of a decode step", "[.model]") {
   World world(cluster_of(ranks), gpu::geometry_for(seats, kDefaultFarWindowBytes, false, {}),
               gpu::far_lanes(kDefaultFarWindowBytes));
   // 7168 channels in FP8 with their scales, and then in bfloat16, counted in floats.
-  const Problem problem{.experts = 256, .top_k = 8, .hidden = (7168 + 224) / 4, .most_tokens = 128, .uniform = true};
+  const Problem problem{
+      .experts = 256, .top_k = 8, .hidden = (7168 + 224) / 4, .most_tokens = 128, .uniform = true};
   std::vector<std::unique_ptr<Layer>> layers(ranks);
-  on_threads(ranks, [&](int me) { (layers[me] = std::make_unique<Layer>(world.member(me), problem))->spread(); });
+  on_threads(ranks,
+             [&](int me) { (layers[me] = std::make_unique<Layer>(world.member(me), problem))->spread(); });
   const Traffic dispatch = world.take_traffic();
   on_threads(ranks, [&](int me) { layers[me]->sum_zeros(7168 / 2); });
   const Traffic combine = world.take_traffic();
   for (const auto& [call, traffic] : {std::pair("dispatch", dispatch), std::pair("combine", combine)}) {
-    std::cout << ranks << " ranks, " << call << ": " << traffic.bytes / ranks << " bytes, " << traffic.writes / ranks
-              << " writes, " << traffic.notices / ranks << " commands" << std::endl;
+    std::cout << ranks << " ranks, " << call << ": " << traffic.bytes / ranks << " bytes, "
+              << traffic.writes / ranks << " writes, " << traffic.notices / ranks << " commands\n";
     CHECK(traffic.bytes > 0);
   }
 }

@@ -7,7 +7,8 @@ TEST_CASE("collectives follow one another with no barrier between them") {
   const Setup setup = GENERATE(from_range(setups()));
   CAPTURE(setup);
   World world(setup);
-  on_threads(setup.ranks, [&](int me) { check_collectives(world.member(me), {0, 1, 31, 64, 65, 90, 1501, 9001}); });
+  on_threads(setup.ranks,
+             [&](int me) { check_collectives(world.member(me), {0, 1, 31, 64, 65, 90, 1501, 9001}); });
 }
 
 TEST_CASE("each ticket names one task, after the tasks that it needs") {

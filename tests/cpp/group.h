@@ -68,7 +68,8 @@ void expect_error(const Call& call, const std::vector<int>& ranks, const std::st
   try {
     call();
   } catch (const Error& error) {
-    expect(error.ranks() == ranks && std::string(error.what()).find(words) != std::string::npos, error.what());
+    expect(error.ranks() == ranks && std::string(error.what()).find(words) != std::string::npos,
+           error.what());
     return;
   }
   expect(false, "no error");

@@ -91,7 +91,7 @@ class Layer {
     rows_.resize(size_t{1} * plan_.rows * problem_.hidden);
     row_weights_.resize(plan_.rows);
     run(Kind::kDispatch, dispatch_job(member_.geometry, {plan_, row_bytes(), bytes_of(x_), bytes_of(rows_),
-                                                      &prefixes, weights_.data(), row_weights_.data()}));
+                                                         &prefixes, weights_.data(), row_weights_.data()}));
     return offsets;
   }
 
@@ -99,8 +99,8 @@ class Layer {
   void sum_zeros(size_t width) {
     Floats rows(plan_.rows * width);
     Floats out(plan_.tokens * width);
-    run(Kind::kCombine,
-        combine_job(member_.geometry, {plan_, DType::kFloat32, width * sizeof(float), bytes_of(rows), bytes_of(out)}));
+    run(Kind::kCombine, combine_job(member_.geometry, {plan_, DType::kFloat32, width * sizeof(float),
+                                                       bytes_of(rows), bytes_of(out)}));
   }
 
   void combine() {
@@ -108,7 +108,7 @@ class Layer {
     Floats returned(weights_.size());
     run(Kind::kCombine,
         combine_job(member_.geometry, {plan_, DType::kFloat32, row_bytes(), bytes_of(rows_), bytes_of(out),
-                                    row_weights_.data(), true, row_weights_.data(), returned.data()}));
+                                       row_weights_.data(), true, row_weights_.data(), returned.data()}));
     Floats expected(x_.size());
     for (size_t slot = 0; slot < ids_.size(); ++slot) {
       const float weight = ids_[slot] >= 0 ? weights_[slot] : 0;
@@ -125,11 +125,13 @@ class Layer {
     Floats scaled(rows_.size());
     Floats dots(size_t{1} * Spreading::dot_pieces(member_.geometry, plan_, row_bytes()) * plan_.rows);
     const Scaling scaling{DType::kFloat32, row_weights_.data(), bytes_of(rows_), row_bytes(), dots.data()};
-    run(Kind::kCombineBackward, dispatch_job(member_.geometry, {.plan = plan_,
-                                                                   .row_bytes = row_bytes(),
-                                                                   .tokens = bytes_of(x_),
-                                                                   .rows = bytes_of(scaled),
-                                                                   .scaling = scaling}, /*scaled=*/true));
+    run(Kind::kCombineBackward, dispatch_job(member_.geometry,
+                                             {.plan = plan_,
+                                              .row_bytes = row_bytes(),
+                                              .tokens = bytes_of(x_),
+                                              .rows = bytes_of(scaled),
+                                              .scaling = scaling},
+                                             /*scaled=*/true));
     for (size_t row = 0; row < row_weights_.size(); ++row) {
       float difference = 0;
       for (size_t at = row * problem_.hidden; at < (row + 1) * problem_.hidden; ++at) {

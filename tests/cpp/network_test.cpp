@@ -51,10 +51,10 @@ TEST_CASE("a GID is routable, wherever it is in the table") {
 
 TEST_CASE("a NIC is the nearest to the GPU, and equals take turns") {
   std::vector<PortOffer> offers{{"eth", 1, "/pci0/a/x", false, {}},
-                                      {"ib2", 1, "/pci1/c/x", true, {}},
-                                      {"ib0", 1, "/pci0/a/y", true, {}},
-                                      {"ib1", 1, "/pci0/b/x", true, {}},
-                                      {"ib1", 2, "/pci0/b/x", true, {}}};
+                                {"ib2", 1, "/pci1/c/x", true, {}},
+                                {"ib0", 1, "/pci0/a/y", true, {}},
+                                {"ib1", 1, "/pci0/b/x", true, {}},
+                                {"ib1", 2, "/pci0/b/x", true, {}}};
   auto first = [&](const char* gpu, int seat, const char* wanted = "") {
     return rank_ports(offers, gpu, seat, wanted).at(0).name();
   };
@@ -98,7 +98,8 @@ TEST_CASE("a group past the limits is refused") {
 
 TEST_CASE("a rank reads two keys of the store for each step of a meeting, however many ranks there are") {
   const Group group{"abcdabcdabcdabcdabcdabcd"};
-  on_threads(group.ranks(), [&](int rank) { expect(Mesh(group.meeting(rank)).gather(rank).back() == 23, "gather"); });
+  on_threads(group.ranks(),
+             [&](int rank) { expect(Mesh(group.meeting(rank)).gather(rank).back() == 23, "gather"); });
   CHECK(group.store->keys_read == size_t{2} * 2 * group.ranks());
 }
 
@@ -138,13 +139,15 @@ std::string fuzzed_stream(std::minstd_rand& random) {
     const auto bytes = static_cast<uint32_t>(random() % (random() % 4 == 0 ? kFuzzedWindow : 40));
     const Frame frame{random() % 5 == 0 ? Frame::Kind::kLastWords : Frame::Kind::kShipment,
                       {.offset = count},
-                      static_cast<uint32_t>(random() % 2 == 0 ? kFuzzedWindow - bytes : 0),
+                      random() % 2 == 0 ? kFuzzedWindow - bytes : 0,
                       bytes};
     heads.push_back(stream.size());
-    stream.append(reinterpret_cast<const char*>(&frame), sizeof frame).append(bytes, static_cast<char>(random()));
+    stream.append(reinterpret_cast<const char*>(&frame), sizeof frame)
+        .append(bytes, static_cast<char>(random()));
   }
   for (uint32_t wounds = random() % 4; wounds > 0; --wounds) {
-    const size_t at = heads[random() % heads.size()] + (random() % 2 == 0 ? random() % sizeof(Frame) : 48 + (random() % 8));
+    const size_t at =
+        heads[random() % heads.size()] + (random() % 2 == 0 ? random() % sizeof(Frame) : 48 + (random() % 8));
     stream[at] = static_cast<char>(std::array<uint64_t, 3>{random(), 0xff, stream[at] + 1U}[random() % 3]);
   }
   return stream.substr(0, stream.size() - (random() % 4 == 0 ? random() % stream.size() : 0));

@@ -8,9 +8,9 @@ TEST_CASE("routings are made first and replayed later") {
   CAPTURE(setup);
   const std::vector<Problem> problems{
       {.experts = 11, .top_k = 7, .hidden = 9, .most_tokens = 90},
-       {.experts = 2, .top_k = 1, .hidden = 100, .most_tokens = 20},
-       {.experts = 40, .top_k = 64, .hidden = 600, .most_tokens = 9},
-       {.experts = 8, .top_k = 2, .hidden = 64, .most_tokens = 30, .one_expert = true}};
+      {.experts = 2, .top_k = 1, .hidden = 100, .most_tokens = 20},
+      {.experts = 40, .top_k = 64, .hidden = 600, .most_tokens = 9},
+      {.experts = 8, .top_k = 2, .hidden = 64, .most_tokens = 30, .one_expert = true}};
   World world(setup);
   on_threads(setup.ranks, [&](int me) { check_layers(world.member(me), problems); });
 }

@@ -44,9 +44,11 @@ class ShuffledWire : public Wire {
   }
 
   void post(int peer, const Shipment& shipment) override {
-    const auto delay = std::chrono::microseconds(network_.random() % (network_.random() % 32 == 0 ? 3000 : 100));
+    const auto delay =
+        std::chrono::microseconds(network_.random() % (network_.random() % 32 == 0 ? 3000 : 100));
     network_.ends[peer].incoming.insert(
-        {Clock::now() + delay, {rank_, shipment.notice, {shipment.pieces.begin(), shipment.pieces.end()}, shipment.to}});
+        {Clock::now() + delay,
+         {rank_, shipment.notice, {shipment.pieces.begin(), shipment.pieces.end()}, shipment.to}});
     Traffic& sent = network_.ends[rank_].sent;
     sent.writes += shipment.bytes > 0 ? 1 : 0;
     sent.notices += 1;

@@ -73,7 +73,8 @@ TEST_CASE("lanes between hosts fit the smallest window that is allowed") {
 
   CHECK(flight.lag < flight.depth);
   CHECK(uint64_t{flight.depth} * chunks.slot_bytes() * lanes <= window / 2);
-  CHECK(first.tokens * (first.bytes + round_up(top_k * (combines ? 4 : 16), kVectorBytes)) <= chunks.slot_bytes());
+  CHECK(first.tokens * (first.bytes + round_up(top_k * (combines ? 4 : 16), kVectorBytes)) <=
+        chunks.slot_bytes());
   CHECK(geometry.fit_slot(geometry.ring.slot, Funnel::lanes(atlas) + atlas.most_lanes()) > 0);
 }
 

@@ -10,7 +10,8 @@ bool all_reduce(World& world, int rank, size_t length, std::chrono::nanoseconds 
   const Spans spans{{bytes_of(values), length * sizeof(float)}};
   const Operation operation{{Kind::kAllReduce, DType::kFloat32, ReduceOp::kSum, 0, 0, length}, spans, spans};
   return world.run(rank, operation,
-                   choose_algorithm(world.geometry(rank), operation, {DType::kFloat32, ReduceOp::kSum}), timeout);
+                   choose_algorithm(world.geometry(rank), operation, {DType::kFloat32, ReduceOp::kSum}),
+                   timeout);
 }
 
 const Roster& roster() {

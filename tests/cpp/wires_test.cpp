@@ -32,7 +32,8 @@ class Link {
   static constexpr uint32_t kWindowBytes = 4 * kMiB;
   static constexpr uint32_t kBoardWords = 4096;
 
-  explicit Link(const char* address, const std::array<std::shared_ptr<Nic>, 2>& nics = {}, bool flush = false) {
+  explicit Link(const char* address, const std::array<std::shared_ptr<Nic>, 2>& nics = {},
+                bool flush = false) {
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it throws
     const Address local = Address::resolve(address).value();
     std::array<Switchboard, 2> switchboards{Switchboard(local, 0), Switchboard(local, 1)};
@@ -40,14 +41,16 @@ class Link {
     const std::vector<Contact> contacts{switchboards[0].contact(), contact};
     for (int rank = 0; rank < 2; ++rank) {
       switchboards[rank].learn(contacts);
-      auto wire = nics[rank] ? nics[rank]->make_wire(std::move(switchboards[rank]), 2, {windows[rank], -1, flush})
-                             : std::make_unique<TcpWire>(std::move(switchboards[rank]), 2, windows[rank]);
+      auto wire = nics[rank]
+                      ? nics[rank]->make_wire(std::move(switchboards[rank]), 2, {windows[rank], -1, flush})
+                      : std::make_unique<TcpWire>(std::move(switchboards[rank]), 2, windows[rank]);
       ports[rank] = std::make_unique<Port>(
-          Port::Memory{unowned(windows[rank].data()), unowned(bytes_of(board)), kBoardWords * sizeof(uint64_t), 1,
-                       std::make_shared<CommandQueue>()},
+          Port::Memory{unowned(windows[rank].data()), unowned(bytes_of(board)),
+                       kBoardWords * sizeof(uint64_t), 1, std::make_shared<CommandQueue>()},
           std::move(wire));
     }
-    std::ranges::generate(windows[0], [random = std::minstd_rand(1)]() mutable { return std::byte(random() >> 8); });
+    std::ranges::generate(windows[0],
+                          [random = std::minstd_rand(1)]() mutable { return std::byte(random() >> 8); });
   }
 
   void command(Command command) {
@@ -65,13 +68,14 @@ class Link {
     for (uint64_t round = 1; round <= static_cast<uint64_t>(rounds); ++round) {
       std::vector<std::vector<std::byte>> expected;
       for (uint32_t to = 0; expected.size() < 300 && to + kLongestCargo < kWindowBytes;) {
-        const Command next{.notice = {{round}, static_cast<uint32_t>(expected.size() * sizeof round), 0, 0, 1},
-                           .from = static_cast<uint32_t>(random() % kMiB),
-                           .to = to,
-                           .row_bytes = static_cast<uint32_t>(random() % (random() % 16 == 0 ? 60000 : 300)),
-                           .note_bytes = static_cast<uint16_t>(random() % 2 * 16),
-                           .mask = static_cast<uint16_t>(random() % 4 == 0 ? 0x5555 : random()),
-                           .rows = Cargo::kMostRows};
+        const Command next{
+            .notice = {{round}, static_cast<uint32_t>(expected.size() * sizeof round), 0, 0, 1},
+            .from = static_cast<uint32_t>(random() % kMiB),
+            .to = to,
+            .row_bytes = static_cast<uint32_t>(random() % (random() % 16 == 0 ? 60000 : 300)),
+            .note_bytes = static_cast<uint16_t>(random() % 2 * 16),
+            .mask = static_cast<uint16_t>(random() % 4 == 0 ? 0x5555 : random()),
+            .rows = Cargo::kMostRows};
         to += expected.emplace_back(cargo_of(next)).size();
         command(next);
       }
@@ -133,7 +137,8 @@ void check_engines(const std::string& hosts, const std::function<Settings(int)>&
   const Group group{hosts};
   on_threads(group.ranks(), [&](int rank) {
     cpu::Engine engine(group.meeting(rank), settings(rank));
-    expect(engine.network() == std::string(settings(rank).network == NetworkChoice::kTcp ? "tcp" : "verbs"), "the wire");
+    expect(engine.network() == std::string(settings(rank).network == NetworkChoice::kTcp ? "tcp" : "verbs"),
+           "the wire");
     check_collectives(member_of(engine), {0, 3, longest});
     check_layers(member_of(engine), {{.experts = 9, .top_k = 3, .hidden = 700, .most_tokens = 50}});
   });
@@ -236,7 +241,8 @@ TEST_CASE("engines work over verbs", "[.verbs]") {
 }
 
 TEST_CASE("engines work over verbs when packets are lost", "[.verbs]") {
-  check_engines("ab", [](int rank) { return settings_for(NetworkChoice::kVerbs, text("lossy", rank)); }, 60'000);
+  check_engines(
+      "ab", [](int rank) { return settings_for(NetworkChoice::kVerbs, text("lossy", rank)); }, 60'000);
 }
 
 void check_fallback(const std::array<const char*, 2>& nics, const char* why) {

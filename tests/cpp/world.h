@@ -20,24 +20,26 @@ struct Setup {
   int teams = 1;
   int lanes = 1;
   uint64_t first_sequence = 0;
-  std::string hosts{};  // a letter for each rank, if there are several
+  std::string hosts;  // a letter for each rank, if there are several
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Setup& s) {
-  return out << s.ranks << " ranks, depth " << s.depth << ", " << s.teams << " teams of " << s.lanes << " on " << s.hosts;
+  return out << s.ranks << " ranks, depth " << s.depth << ", " << s.teams << " teams of " << s.lanes << " on "
+             << s.hosts;
 }
 
 inline std::vector<Setup> setups() {
-  return {{.ranks = 1},
-          {.ranks = 2, .depth = 1, .first_sequence = (uint64_t{1} << 32) - 3},
-          {.ranks = 3, .depth = 1, .teams = 3},
-          {.ranks = 3, .depth = 4, .teams = 2, .lanes = 4},
-          {.ranks = 5, .depth = 2, .lanes = 2, .first_sequence = UINT64_MAX - 3},
-          {.ranks = 8, .depth = 64, .teams = 2},
-          {.ranks = 2, .depth = 1, .hosts = "ab"},
-          {.ranks = 5, .depth = 3, .teams = 2, .lanes = 3, .first_sequence = UINT64_MAX - 3, .hosts = "ababb"},
-          {.ranks = 9, .depth = 1, .hosts = "aaaabaaaa"},
-          {.ranks = 6, .depth = 16, .teams = 3, .hosts = "abccba"}};
+  return {
+      {.ranks = 1},
+      {.ranks = 2, .depth = 1, .first_sequence = (uint64_t{1} << 32) - 3},
+      {.ranks = 3, .depth = 1, .teams = 3},
+      {.ranks = 3, .depth = 4, .teams = 2, .lanes = 4},
+      {.ranks = 5, .depth = 2, .lanes = 2, .first_sequence = UINT64_MAX - 3},
+      {.ranks = 8, .depth = 64, .teams = 2},
+      {.ranks = 2, .depth = 1, .hosts = "ab"},
+      {.ranks = 5, .depth = 3, .teams = 2, .lanes = 3, .first_sequence = UINT64_MAX - 3, .hosts = "ababb"},
+      {.ranks = 9, .depth = 1, .hosts = "aaaabaaaa"},
+      {.ranks = 6, .depth = 16, .teams = 3, .hosts = "abccba"}};
 }
 
 // Runs `body(rank)` on a thread for each rank. Catch2's assertions are not thread safe, so ranks throw.
@@ -81,7 +83,8 @@ class World {
  public:
   explicit World(const Setup& setup)
       : World(setup,
-              {.layout = Layout(greater(setup.ranks * kMinWindowBytesPerRank, kMinWindowBytes), setup.ranks, 256),
+              {.layout =
+                   Layout(greater(setup.ranks * kMinWindowBytesPerRank, kMinWindowBytes), setup.ranks, 256),
                .widest_row = 1024,
                .smallest_piece = 128,
                .ring = {.slot = 512, .held = kMiB, .lead = 4 * kKiB},
@@ -156,7 +159,8 @@ class World {
  private:
   // Only what is touched takes memory.
   static std::shared_ptr<std::byte> zeros(size_t bytes) {
-    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* memory =
+        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     return {static_cast<std::byte*>(memory), [bytes](std::byte* first) { munmap(first, bytes); }};
   }
 
@@ -180,7 +184,12 @@ class World {
       Port& port = ports_.emplace_back(Port::Memory{unowned(mine), unowned(boards), layout.board_bytes(),
                                                     atlas_->seats(host), std::make_shared<CommandQueue>()},
                                        std::make_unique<ShuffledWire>(network_, rank));
-      stations_[rank] = {boards, &progress_[rank], &status_[rank], layout, rank, seat,
+      stations_[rank] = {boards,
+                         &progress_[rank],
+                         &status_[rank],
+                         layout,
+                         rank,
+                         seat,
                          {atlas_.get(), windows, port.commands(), &port.doorbell(), host}};
     }
   }
