@@ -23,12 +23,14 @@ test-python: $(VENV)/built
 test-cpp: test-cpp-address test-cpp-thread
 test-cpp-address: SANITIZER = address,undefined
 test-cpp-thread: SANITIZER = thread
+# Hundreds of threads would take this sanitizer minutes.
+test-cpp-thread: CASES = '~[cluster]~[.]'
 
 test-cpp-%: $(VENV)/ready build/catch2
 	$(VENV)/bin/cmake -G Ninja -S . -B build/$@ -DCROSSDOCK_TESTS=ON -DCROSSDOCK_SANITIZER=$(SANITIZER) \
 	  -DCMAKE_PREFIX_PATH=$(abspath build/catch2/usr)
 	$(VENV)/bin/cmake --build build/$@ --parallel $(shell nproc)
-	build/$@/tests/cpp/crossdock_tests
+	build/$@/tests/cpp/crossdock_tests $(CASES)
 
 bench: $(VENV)/built
 	$(VENV)/bin/python -m crossdock bench

@@ -1,8 +1,10 @@
 """What is particular to groups that span hosts. The other files run their tests on such groups too."""
 
 import os
+import re
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import crossdock
@@ -71,6 +73,15 @@ def test_the_network_carries_the_minimum(run_on, hosts, traffic):
     run_on(traffic, hosts)
 
 
+def broadcast_bytes(me):
+    dist.broadcast(torch.ones(MIB, dtype=torch.int8, device=me.device), 3)
+    return round(crossdock.stats()["network_bytes_sent"] / MIB)
+
+
+def test_no_rank_sends_a_broadcast_more_than_twice(run_on):
+    assert run_on(broadcast_bytes, "abcdef") == [0, 0, 0, 2, 2, 1]
+
+
 def tcp_sockets():
     """This process's, as lists of their columns in the kernel's table."""
     mine = {os.path.realpath(entry).split("[")[-1][:-1] for entry in Path("/proc/self/fd").iterdir()}
@@ -127,14 +138,14 @@ def refused(me, options):
 @pytest.mark.parametrize(
     ("options", "words", "ranks"),
     [
-        ([{}, {"ifname": "Eth77"}], "is 'Eth77', but the interfaces that are up with an address are lo", [1]),
+        ([{}, {"ifname": "Eth77"}], r"is 'Eth77', but the interfaces that are up .*\blo\b", [1]),
         ([{"network": "tcp"}, {"network": " Verbs"}], "give all ranks the same CROSSDOCK_NETWORK", [1, 0]),
         ([{"network": "verbs", "nic": "none9"}] * 2, "CROSSDOCK_NETWORK=verbs rules out TCP", [0, 1]),
     ],
 )
 def test_a_network_that_cannot_be_had_is_named_on_every_rank(run_on, options, words, ranks):
     for message, at_fault in run_on(refused, "ab", options, join=None):
-        assert words in message
+        assert re.search(words, message)
         assert at_fault == ranks
 
 
@@ -153,6 +164,29 @@ def test_a_killed_rank_is_named_on_every_host(pool):
     with pytest.raises(AssertionError) as caught:
         pool.run(dying, list("aabbc"), "cpu")
     assert str(caught.value).count("AssertionError: blames [3]") == 4
+
+
+def stopped(me):
+    pids = [None] * me.size
+    dist.all_gather_object(pids, os.getpid())
+    if me.rank == 1:
+        time.sleep(0.1)
+        return os.kill(pids[1], signal.SIGSTOP)
+    time.sleep(0.3)
+    options = dist.AllreduceOptions()
+    # The stopped rank's neighbour is the first to give up, and hears nothing of that rank's ward either.
+    options.timeout = timedelta(seconds=0.5 if me.rank == 0 else 30)
+    try:
+        with pytest.raises(crossdock.Error) as caught:
+            dist.group.WORLD.allreduce([torch.ones(4)], options).wait()
+    finally:
+        if me.rank == 0:
+            os.kill(pids[1], signal.SIGCONT)
+    return caught.value.ranks
+
+
+def test_a_stopped_gateway_is_named_and_not_its_wards(pool):
+    assert pool.run(stopped, list("aabb"), "cpu") == [[1], None, [1], [1]]
 
 
 # It ends without destroying its groups.

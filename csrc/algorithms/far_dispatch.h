@@ -30,7 +30,7 @@ class FarDispatch : public Spreading, public Far {
       return publish(ex, task.chunk);
     }
     const Atlas& atlas = atlas_of(ex);
-    const int host = host_after(ex, atlas.hosts() - 1 - task.index);
+    const int host = host_before(ex, task.index);
     if (!relay_.await_host(ex, task.chunk, host, [](int /*owner*/) { return true; })) {
       return false;
     }

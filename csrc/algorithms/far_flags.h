@@ -26,6 +26,11 @@ CROSSDOCK_SHARED int host_after(const ExecutorBase& ex, int i) {
   return Peers{home(ex) + 1, 0}.at(i, atlas_of(ex).hosts());
 }
 
+// The order in which to read: this host, and then the others as they get round to it.
+CROSSDOCK_SHARED int host_before(const ExecutorBase& ex, int i) {
+  return host_after(ex, atlas_of(ex).hosts() - 1 - i);
+}
+
 // From the start of a window to `offset` in the half that this operation uses.
 CROSSDOCK_SHARED uint32_t in_half(const ExecutorBase& ex, uint32_t offset) {
   return ((ex.sequence & 1) != 0 ? ex.context.layout.payload_bytes() : 0) + offset;

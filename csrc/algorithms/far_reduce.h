@@ -43,7 +43,7 @@ class FarReduce : public Collective, public Far {
     const Atlas& atlas = atlas_of(ex);
     if (task.stage == 3) {
       return pull_pieces(
-          ex, relay_, task.chunk, pipeline_.chunks(), host_after(ex, atlas.hosts() - 1 - task.index),
+          ex, relay_, task.chunk, pipeline_.chunks(), host_before(ex, task.index),
           input_for(ex, ex.rank(), task.chunk).data,
           [&](int owner) { return travels(ex, owner, task.chunk); },
           [&](int owner) { return input_for(ex, owner, task.chunk); });

@@ -26,13 +26,13 @@ CROSSDOCK_SHARED bool pull_pieces(Executor& ex, const Relay& relay, uint32_t chu
   return relay.release_host(ex, chunk, host, chunks);
 }
 
-// all_gather and broadcast across hosts: a message crosses to each host once, and its ranks pull it.
+// all_gather across hosts: a message crosses to each host once, and its ranks pull it.
 class FarShare : public Collective, public Far {
  public:
-  FarShare(const Geometry& geometry, const Operation& operation) : root_(operation.received.only) {
+  FarShare(const Geometry& geometry, const Operation& operation) {
     const Atlas& atlas = *geometry.atlas;
     const uint32_t slot = geometry.fit_slot(geometry.ring.slot, atlas.most_lanes());
-    const uint32_t hosts = root_ == Spans::kEveryone ? atlas.hosts() : 1;
+    const uint32_t hosts = atlas.hosts();
     const uint64_t bytes = longest(operation.received, atlas.ranks());
     piece_bytes_ = Cutter(geometry, slot, hosts).piece(bytes);
     const uint64_t chunks = ceil_div(bytes, piece_bytes_);
@@ -47,17 +47,12 @@ class FarShare : public Collective, public Far {
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
     const Task task = pipeline_[ticket];
     const Piece mine = piece_of(ex.context.sent[ex.rank()], task.chunk, piece_bytes_);
-    // A credit is for a whole host, so a writer with a short message still takes part in every chunk.
-    auto writes = [&](int rank) { return root_ == Spans::kEveryone || root_ == rank; };
     if (task.stage == 1) {
-      const int host = root_ == Spans::kEveryone ? host_after(ex, atlas_of(ex).hosts() - 1 - task.index)
-                                                 : atlas_of(ex).host_of(root_);
+      // A credit is for a whole host, so a writer with a short message still takes part in every chunk.
       return pull_pieces(
-          ex, relay_, task.chunk, pipeline_.chunks(), host, mine.data, writes,
+          ex, relay_, task.chunk, pipeline_.chunks(), host_before(ex, task.index), mine.data,
+          [](int /*writer*/) { return true; },
           [&](int writer) { return piece_of(ex.context.received[writer], task.chunk, piece_bytes_); });
-    }
-    if (!writes(ex.rank())) {
-      return true;
     }
     if (!relay_.await_room(ex, task.chunk)) {
       return false;
@@ -68,7 +63,6 @@ class FarShare : public Collective, public Far {
   }
 
  private:
-  int root_;
   uint32_t piece_bytes_;
   Relay relay_;
   Pipeline<2> pipeline_;

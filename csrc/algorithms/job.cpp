@@ -9,6 +9,9 @@ Job choose_algorithm(const Geometry& geometry, const Operation& operation, Reduc
     if (!reduction.is_copy()) {
       return FarReduce(geometry, operation, reduction);
     }
+    if (kind == Kind::kBroadcast) {
+      return FarBroadcast(geometry, operation);
+    }
     return shares ? Job(FarShare(geometry, operation)) : Job(FarExchange(geometry, operation));
   }
   const int ranks = geometry.ranks();

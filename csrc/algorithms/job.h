@@ -7,6 +7,7 @@
 #include "algorithms/direct.h"
 #include "algorithms/dispatch.h"
 #include "algorithms/exchange.h"
+#include "algorithms/far_broadcast.h"
 #include "algorithms/far_combine.h"
 #include "algorithms/far_dispatch.h"
 #include "algorithms/far_exchange.h"
@@ -20,7 +21,7 @@ namespace crossdock {
 
 using Job =
     std::variant<Direct, Exchange, Share, AllReduce, Route, Dispatch, ScaledDispatch, Combine, FarExchange,
-                 FarShare, FarReduce, FarRoute, FarDispatch, FarScaledDispatch, FarCombine>;
+                 FarShare, FarBroadcast, FarReduce, FarRoute, FarDispatch, FarScaledDispatch, FarCombine>;
 
 // Picks a collective's algorithm by its longest message. All ranks see the same one, except in an
 // all_to_all, whose two algorithms work together.

@@ -66,7 +66,14 @@ void Monitor::tell_neighbours(std::string_view words) {
 
 Error Monitor::failure() {
   if (load_flag(status_.faulted) != 0) {
-    fail(explain(status_.fault, roster()));
+    Fault fault = status_.fault;
+    // What a ward has sent may be stuck at a gateway that has stopped.
+    const Atlas& atlas = *mesh_.atlas();
+    for (int rank = 0; rank < roster().size(); ++rank) {
+      const int gateway = atlas.gateway(rank, atlas.host_of(roster().rank));
+      fault.absent[rank] = fault.absent[rank] && (gateway == rank || !fault.absent[gateway]);
+    }
+    fail(explain(fault, roster()));
   }
   const std::scoped_lock lock(mutex_);
   return failure_.value_or(Error("crossdock: an operation failed"));

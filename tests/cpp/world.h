@@ -39,7 +39,8 @@ inline std::vector<Setup> setups() {
       {.ranks = 2, .depth = 1, .hosts = "ab"},
       {.ranks = 5, .depth = 3, .teams = 2, .lanes = 3, .first_sequence = UINT64_MAX - 3, .hosts = "ababb"},
       {.ranks = 9, .depth = 1, .hosts = "aaaabaaaa"},
-      {.ranks = 6, .depth = 16, .teams = 3, .hosts = "abccba"}};
+      {.ranks = 6, .depth = 16, .teams = 3, .hosts = "abccba"},
+      {.ranks = 11, .depth = 2, .hosts = "abbcdddefgg"}};
 }
 
 // Runs `body(rank)` on a thread for each rank. Catch2's assertions are not thread safe, so ranks throw.
