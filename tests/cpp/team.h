@@ -30,6 +30,21 @@ class Team : public cpu::Executor {
   [[nodiscard]] int width() const { return static_cast<int>(state_.votes.size()); }
   void sync() { state_.barrier.arrive_and_wait(); }
 
+  // Hundreds of polling threads would keep the proxy off the few cores that there are.
+  struct Patience {
+    int ranks;
+    Backoff backoff{/*crowded=*/true};
+
+    bool pause() {
+      if (ranks > 64) {
+        std::this_thread::sleep_for(std::chrono::microseconds(30 * ranks));
+      }
+      return backoff.pause();
+    }
+  };
+
+  [[nodiscard]] Patience backoff() const { return {ranks()}; }
+
   bool all(bool vote) {
     state_.votes[lane_] = vote ? 1 : 0;
     sync();
