@@ -96,6 +96,7 @@ if(CROSSDOCK_TORCH_DIR)
     csrc/backend/queue.cpp
     csrc/backend/request.cpp
     csrc/backend/routing.cpp
+    csrc/backend/sparse.cpp
     csrc/backend/tensors.cpp)
   # Not find_package(Torch), which asks for every CUDA library that PyTorch was built with.
   # `import torch` has loaded these before the extension is.

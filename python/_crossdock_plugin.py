@@ -11,8 +11,9 @@ from typing import Any
 def _create(arguments: Any, options: Any) -> Any:
     from crossdock._group import create
 
-    # PyTorch does not say whether other backends share the group; only its own variable does.
-    return create(arguments, options, str(sys._getframe(1).f_locals.get("backend", "")))
+    # PyTorch does not say whether other backends share the group, or its device; only its own variables do.
+    caller = sys._getframe(1).f_locals
+    return create(arguments, options, str(caller.get("backend", "")), caller.get("device_id"))
 
 
 def register() -> None:

@@ -168,6 +168,54 @@ def test_lists_uneven_sizes_and_roots(run, base, async_op):
     run(lists_and_roots, 4, base, async_op)
 
 
+def coalesced_and_single(me):
+    def parts(rank):
+        return [values(me, rank, 3), values(me, rank, (70001, 2), step=1)]
+
+    outputs = [[torch.empty_like(part) for part in parts(0)] for _ in range(me.size)]
+    dist.all_gather_coalesced(outputs, parts(me.rank), async_op=True).wait()
+    torch.testing.assert_close(outputs, [parts(rank) for rank in range(me.size)], rtol=0, atol=0)
+    with pytest.raises(ValueError, match="must have 1 tensors, like input_tensor_list, not 2"):
+        dist.all_gather_coalesced(outputs, parts(me.rank)[:1])
+
+    if hasattr(dist, "gather_single"):
+        output = torch.empty(3 * me.size, device=me.device) if me.rank == 1 else None
+        dist.gather_single(parts(me.rank)[0], output, 1)
+        if me.rank == 1:
+            assert_equal(output, torch.cat([parts(rank)[0] for rank in range(me.size)]))
+
+
+def test_coalesced_all_gather_and_gather_into_one_tensor(run_cpu):
+    run_cpu(coalesced_and_single, 3)
+
+
+def sparse(me):
+    def of(rank, shape, sparse_dims):
+        """With repeats, and empty on rank 0."""
+        indices = values(me, rank, (sparse_dims, 40 * rank), torch.int64).abs() % 5
+        return torch.sparse_coo_tensor(indices, values(me, rank, (40 * rank, *shape[sparse_dims:]), step=1), shape)
+
+    for step, form in enumerate([((5,), 1), ((5, 6, 2), 2), ((7, 3000), 1)]):
+        tensor = of(me.rank, *form)
+        finish(dist.all_reduce(tensor, async_op=step == 1))
+        assert tensor.is_coalesced()
+        assert_equal(tensor.to_dense(), sum(of(rank, *form).to_dense() for rank in range(me.size)))
+
+    with pytest.raises(crossdock.Error, match=r"rank 0 .* has \[5\] .* but rank 2 .* has \[6\]"):
+        dist.all_reduce(of(me.rank, (5 + me.rank // 2,), 1))
+    with pytest.raises(ValueError, match="only op sum"):
+        dist.all_reduce(of(me.rank, (5,), 1), ReduceOp.MAX)
+
+    embedding = torch.nn.Embedding(9, 4, sparse=True)
+    parallel = torch.nn.parallel.DistributedDataParallel(embedding)
+    parallel(torch.tensor([8, me.rank])).sum().mul(me.size).backward()
+    assert embedding.weight.grad.to_dense()[:, 0].tolist() == [1, 1, 1, 0, 0, 0, 0, 0, 3]
+
+
+def test_sparse_all_reduce(run_cpu):
+    run_cpu(sparse, 3)
+
+
 def awkward_tensors(me, elements):
     inputs = [values(me, rank, (me.size, elements), torch.bfloat16) for rank in range(me.size)]
     mine, total = inputs[me.rank], sum(inputs)

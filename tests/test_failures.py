@@ -57,6 +57,19 @@ def test_the_missing_rank_is_named(run, elements, how, words):
         assert words in message
 
 
+def monitored(me):
+    dist.group.WORLD.monitored_barrier(timedelta(seconds=60))
+    if me.rank >= 2:
+        return time.sleep(1.5)
+    with pytest.raises(crossdock.Error, match="Ranks 2, 3 failed to pass monitoredBarrier") as caught:
+        dist.group.WORLD.monitored_barrier(timedelta(seconds=0.5))
+    return caught.value.ranks
+
+
+def test_a_monitored_barrier_names_all_who_miss_it(pool):
+    assert pool.run(monitored, [""] * 4, "cpu")[:2] == [[2, 3]] * 2
+
+
 def absent_from_the_start(me):
     group = dist.new_group([1, 2], timeout=timedelta(seconds=0.5))
     if me.rank == 1:

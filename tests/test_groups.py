@@ -3,13 +3,14 @@
 import ctypes
 import os
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import crossdock
 import pytest
 import torch
 import torch.distributed as dist
-from reference import assert_equal, check_collectives, values
+from reference import Case, assert_equal, check_collectives, check_layer, values
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -43,6 +44,28 @@ def beside_gloo(me):
 
 def test_a_mixed_backend_string_does_what_it_says(run):
     run(beside_gloo, 2, join=None)
+
+
+def splitting(me):
+    # Naming a GPU does not touch it, and older PyTorch splits only with one.
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    halves = dist.split_group(split_ranks=[[0, 1], [2, 3]])
+    assert dist.get_process_group_ranks(halves) == [[0, 1], [2, 3]][me.rank // 2]
+    check_collectives(me, 30000, group=halves)
+    assert crossdock.stats(halves)["window_bytes"] == 6 * MIB
+    check_layer(me, Case((9,), 16, 4, 2), halves)
+
+    three = dist.split_group(split_ranks=[[1, 2, 3]], timeout=timedelta(seconds=1))
+    dist.new_group([0, 2])
+    dist.all_reduce(torch.ones(1))
+    if me.rank in (1, 2):
+        with pytest.raises(crossdock.Error, match=r"rank 3 did not join .* within 1 s"):
+            dist.all_reduce(torch.ones(1), group=three)
+    dist.all_reduce(torch.ones(1))
+
+
+def test_a_split_keeps_the_settings_and_names_global_ranks(run_cpu):
+    run_cpu(splitting, 4, window_size=6 * MIB)
 
 
 def windows(me):

@@ -43,12 +43,53 @@ std::string fresh_key(c10d::Store& store, int rank) {
   return text(prefix, "/", store.add(text(prefix, "/groups/", rank), 1));
 }
 
+// Every Backend that may still be alive. Never destroyed, because a process may exit in any order.
+struct Registry {
+  std::mutex mutex;
+  std::vector<c10::weak_intrusive_ptr<Backend>> backends;
+};
+
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
 }  // namespace
+
+c10::intrusive_ptr<Backend> Backend::create(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
+                                            std::chrono::milliseconds timeout, const Settings& settings) {
+  auto backend = c10::make_intrusive<Backend>(store, roster, timeout, settings);
+  const std::scoped_lock lock(registry().mutex);
+  std::erase_if(registry().backends, [](const auto& weak) { return weak.expired(); });
+  registry().backends.emplace_back(backend);
+  return backend;
+}
+
+void Backend::shut_down_all(bool abort) {
+  std::vector<c10::intrusive_ptr<Backend>> alive;
+  {
+    const std::scoped_lock lock(registry().mutex);
+    for (const auto& weak : std::exchange(registry().backends, {})) {
+      if (auto backend = weak.lock()) {
+        alive.push_back(std::move(backend));
+      }
+    }
+  }
+  for (const auto& backend : alive) {
+    if (abort) {
+      backend->abort();
+    }
+  }
+  for (const auto& backend : alive) {
+    backend->shutdown();
+  }
+}
 
 Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
                  std::chrono::milliseconds timeout, const Settings& settings)
     : c10d::Backend(roster.rank, roster.size()),
       options_(c10::make_intrusive<Options>(kBackendName, timeout)),
+      settings_(settings),
       process_(getpid()) {
   TORCH_CHECK_VALUE(size_ <= kMaxRanks, "a crossdock group has at most ", kMaxRanks, " ranks, not ", size_);
   options_->group_name = roster.group;
@@ -74,6 +115,22 @@ Backend::~Backend() {
       std::ignore = queue.release();
     }
   }
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  Roster roster{options->group_name, static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()), {}, {}};
+  for (const int rank : ranks) {
+    TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "a split has rank ", rank, ", but its parent has ", size_, " ranks");
+    roster.global_ranks.push_back(static_cast<int>(options_->global_ranks_in_group[rank]));
+  }
+  if (roster.rank == roster.size()) {
+    return nullptr;
+  }
+  // The parts of one split may share a name, and so a prefix.
+  const auto own = c10::make_intrusive<c10d::PrefixStore>(text("from ", roster.global_ranks[0]), store);
+  return create(own, roster, options->timeout, settings_);
 }
 
 bool Backend::in_forked_child() const { return getpid() != process_; }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/headeronly/version.h>
+
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -23,6 +25,11 @@ class Backend : public c10d::Backend {
     const char* network = nullptr;
   };
 
+  // Use this, so that shut_down_all knows of it.
+  static c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
+                                            std::chrono::milliseconds timeout, const Settings& settings);
+  static void shut_down_all(bool abort);
+
   Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
           std::chrono::milliseconds timeout, const Settings& settings);
   ~Backend() override;
@@ -36,6 +43,11 @@ class Backend : public c10d::Backend {
   void abort() override;
   void shutdown() override;
 
+  [[nodiscard]] bool supportsSplitting() const override { return true; }
+  // Needs no other rank: a group meets at its first operation. Returns null to those left out.
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
+
   // A timeout below zero means the group's.
   WorkPtr submit(Call call, Body body);
 
@@ -47,11 +59,14 @@ class Backend : public c10d::Backend {
   uint32_t next_routing() { return routings_++; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
   WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+ const c10d::AllgatherOptions& opts) override;
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& opts) override;
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::AllgatherOptions& opts) override;
@@ -62,11 +77,15 @@ class Backend : public c10d::Backend {
   WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::ReduceScatterOptions& opts) override;
   WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+#if TORCH_VERSION_MINOR >= 14
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& opts) override;
+#endif
   WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& opts) override;
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
                         std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& opts) override;
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+  void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
  private:
   template <class CollectiveOptions>
@@ -78,6 +97,7 @@ class Backend : public c10d::Backend {
   [[nodiscard]] bool in_forked_child() const;
 
   c10::intrusive_ptr<Options> options_;
+  Settings settings_;
   // The CPU's, then CUDA's if the build has it.
   std::vector<std::unique_ptr<Queue>> queues_;
   pid_t process_;

@@ -1,6 +1,7 @@
 // Each collective, as the messages that this rank sends and receives.
 #include "backend/backend.h"
 #include "backend/request.h"
+#include "backend/sparse.h"
 
 namespace crossdock {
 namespace {
@@ -68,8 +69,15 @@ uint16_t Backend::checked_root(int64_t root) const {
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  only_one(tensors);
-  return allreduce_coalesced(tensors, {opts});
+  return only_one(tensors).is_sparse() ? allreduce_sparse(tensors, opts) : allreduce_coalesced(tensors, {opts});
+}
+
+WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  const at::Tensor& tensor = only_one(tensors);
+  TORCH_CHECK_TYPE(tensor.is_sparse() && tensor.is_cpu(), "crossdock takes sparse tensors only as COO on the CPU");
+  TORCH_CHECK_VALUE(opts.reduceOp == c10d::ReduceOp::SUM, "a sparse all_reduce takes only op sum");
+  return submit({"crossdock:all_reduce", OpType::_ALLREDUCE_SPARSE, at::kCPU, opts.asyncOp, opts.timeout, tensors, tensors},
+                [tensor](Engine& engine) { sum_sparse(engine, tensor); });
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) {
@@ -102,6 +110,24 @@ WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
   return perform("crossdock:all_gather", OpType::ALLGATHER, opts,
                  {Request(signature(Kind::kAllGather, gathered.elements()), Side::whole(only_one(inputs)),
                           gathered, rank_)});
+}
+
+// `outputs` has a list for each rank, with a tensor for each input.
+WorkPtr Backend::allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                                     const c10d::AllgatherOptions& opts) {
+  TORCH_CHECK_VALUE(!inputs.empty(), "input_tensor_list is empty");
+  std::vector<Request> requests;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    Tensors column;
+    for (const Tensors& list : outputs) {
+      TORCH_CHECK_VALUE(list.size() == inputs.size(), "each list in output_tensor_lists must have ", inputs.size(),
+                        " tensors, like input_tensor_list, not ", list.size());
+      column.push_back(list[i]);
+    }
+    const Side gathered = Side::listed("output_tensor_lists", column, size_);
+    requests.emplace_back(signature(Kind::kAllGather, gathered.elements()), Side::whole(inputs[i]), gathered, rank_);
+  }
+  return perform("crossdock:all_gather", OpType::ALLGATHER_COALESCED, opts, std::move(requests));
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& opts) {
@@ -153,6 +179,15 @@ WorkPtr Backend::gather(std::vector<Tensors>& outputs, Tensors& inputs, const c1
                rank_ == root ? rooted_list("gather_list", outputs, input, size_) : Side(), rank_)});
 }
 
+#if TORCH_VERSION_MINOR >= 14
+WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& opts) {
+  const uint16_t root = checked_root(opts.rootRank);
+  return perform("crossdock:gather", OpType::GATHER, opts,
+                 {Request(signature(Kind::kGather, input.numel(), root), Side::whole(input, root),
+                          rank_ == root ? Side::split("output", output, size_) : Side(), rank_)});
+}
+#endif
+
 WorkPtr Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& opts) {
   const at::Tensor& output = only_one(outputs);
   const uint16_t root = checked_root(opts.rootRank);
@@ -184,6 +219,20 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
                   queues_.back()->check();
                   engine.run({}, choose_algorithm(engine.geometry(), {}, {}));
                 });
+}
+
+// Every barrier names all who miss it, on every rank. This adds the words that scripts know from Gloo.
+void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) {
+  check_usable();
+  c10d::BarrierOptions blocking = opts;
+  blocking.asyncOp = false;
+  try {
+    barrier(blocking);
+  } catch (const Error& error) {
+    throw Error(text(error.ranks().size() == 1 ? "Rank " : "Ranks ", c10::Join(", ", error.ranks()),
+                     " failed to pass monitoredBarrier: ", error.what()),
+                error.ranks());
+  }
 }
 
 }  // namespace crossdock

@@ -14,42 +14,16 @@ using BackendPtr = c10::intrusive_ptr<Backend>;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-// Every Backend that may still be alive. Guarded by the GIL.
-std::vector<c10::weak_intrusive_ptr<Backend>>& backends() {
-  static auto* const list = new std::vector<c10::weak_intrusive_ptr<Backend>>;
-  return *list;
-}
-
 BackendPtr make_backend(const StorePtr& store, const std::string& group, int rank,
                         const std::vector<int>& global_ranks, std::chrono::milliseconds timeout,
                         const Settings& settings) {
-  BackendPtr backend;
-  {
-    const py::gil_scoped_release released;
-    backend = c10::make_intrusive<Backend>(store, Roster{group, rank, global_ranks, {}}, timeout, settings);
-  }
-  std::erase_if(backends(), [](const auto& weak) { return weak.expired(); });
-  backends().emplace_back(backend);
-  return backend;
+  return Backend::create(store, Roster{group, rank, global_ranks, {}}, timeout, settings);
 }
 
-void shut_down_all(bool abort) {
-  std::vector<BackendPtr> alive;
-  for (const auto& weak : std::exchange(backends(), {})) {
-    if (BackendPtr backend = weak.lock()) {
-      alive.push_back(std::move(backend));
-    }
-  }
-  const py::gil_scoped_release released;
-  for (const BackendPtr& backend : alive) {
-    if (abort) {
-      backend->abort();
-    }
-  }
-  for (const BackendPtr& backend : alive) {
-    backend->shutdown();
-  }
-}
+// What split_group copies and hands back. Python cannot copy its base.
+struct SplitOptions : c10d::Backend::Options {
+  explicit SplitOptions(const Options& options) : Options(options) {}
+};
 
 void translate_error(std::exception_ptr thrown) {
   try {
@@ -72,8 +46,17 @@ void bind_backend(py::module_& module) {
       .def_readwrite("first_sequence", &Settings::first_sequence)
       .def_readwrite("max_depth", &Settings::max_depth);
 
+  py::class_<SplitOptions, c10d::Backend::Options, c10::intrusive_ptr<SplitOptions>>(module, "SplitOptions")
+      .def("__deepcopy__", [](const SplitOptions& options, const py::dict& /*memo*/) {
+        return c10::make_intrusive<SplitOptions>(options);
+      });
+
   py::class_<Backend, c10d::Backend, BackendPtr>(module, "Backend")
-      .def_static("create", &make_backend)
+      .def_static("create", &make_backend, WithoutGil())
+      .def_property_readonly(
+          "options", [](Backend& backend) { return c10::make_intrusive<SplitOptions>(*backend.getBackendOptions()); })
+      // For the ranks that a new group leaves out, which have nothing to do.
+      .def("perform_nocolor_split", [](Backend& /*backend*/, at::Device /*device*/) {})
       .def("reserve", &Backend::reserve, WithoutGil())
       .def("release", &Backend::release, WithoutGil())
       .def("check", &Backend::check, WithoutGil())
@@ -90,7 +73,7 @@ void bind_backend(py::module_& module) {
   module.def("make_process_group", [](const StorePtr& store, const BackendPtr& backend) {
     return c10::intrusive_ptr<c10d::ProcessGroup>(c10::make_intrusive<ProcessGroup>(store, backend));
   });
-  module.def("shut_down_all", &shut_down_all);
+  module.def("shut_down_all", &Backend::shut_down_all, WithoutGil());
 #ifdef CROSSDOCK_WITH_CUDA
   module.def("commands_per_second", &gpu::commands_per_second, WithoutGil());
 #endif

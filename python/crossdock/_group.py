@@ -41,7 +41,7 @@ class Stats(TypedDict):
     network: str | None
 
 
-def create(arguments: Any, options: Any, backend_string: str) -> Any:
+def create(arguments: Any, options: Any, backend_string: str, device: torch.device | None) -> Any:
     """What PyTorch calls for a new group."""
     options = Options() if options is None else options
     if not isinstance(options, Options):
@@ -55,7 +55,11 @@ def create(arguments: Any, options: Any, backend_string: str) -> Any:
         options._settings(),
     )
     # A ProcessGroup would replace PyTorch's own, and drop the gloo in "cpu:gloo,cuda:crossdock".
-    return backend if ":" in backend_string else _native.make_process_group(arguments.store, backend)
+    if ":" in backend_string:
+        return backend
+    group = _native.make_process_group(arguments.store, backend)
+    group.bound_device_id = device
+    return group
 
 
 @atexit.register

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "algorithms/engine.h"
+
+namespace crossdock {
+
+// Replaces a sparse COO tensor on the CPU with the coalesced sum of all ranks'.
+void sum_sparse(Engine& engine, at::Tensor tensor);
+
+}  // namespace crossdock
