@@ -193,7 +193,9 @@ def sparse(me):
     def of(rank, shape, sparse_dims):
         """With repeats, and empty on rank 0."""
         indices = values(me, rank, (sparse_dims, 40 * rank), torch.int64).abs() % 5
-        return torch.sparse_coo_tensor(indices, values(me, rank, (40 * rank, *shape[sparse_dims:]), step=1), shape)
+        return torch.sparse_coo_tensor(
+            indices, values(me, rank, (40 * rank, *shape[sparse_dims:]), step=1), shape
+        )
 
     for step, form in enumerate([((5,), 1), ((5, 6, 2), 2), ((7, 3000), 1)]):
         tensor = of(me.rank, *form)

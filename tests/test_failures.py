@@ -73,7 +73,9 @@ def test_a_monitored_barrier_names_all_who_miss_it(pool):
 def absent_from_the_start(me):
     group = dist.new_group([1, 2], timeout=timedelta(seconds=0.5))
     if me.rank == 1:
-        with pytest.raises(crossdock.Error, match=r"rank 2 did not join .* within 0.5 s") as caught:
+        with pytest.raises(
+            crossdock.Error, match=r"rank 2 did not join .* within the timeout of 0.5 s"
+        ) as caught:
             dist.all_reduce(torch.ones(1, device=me.device), group=group)
         assert caught.value.ranks == [2]
     check_collectives(me, 3)

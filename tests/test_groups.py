@@ -59,7 +59,7 @@ def splitting(me):
     dist.new_group([0, 2])
     dist.all_reduce(torch.ones(1))
     if me.rank in (1, 2):
-        with pytest.raises(crossdock.Error, match=r"rank 3 did not join .* within 1 s"):
+        with pytest.raises(crossdock.Error, match=r"rank 3 did not join .* within the timeout of 1 s"):
             dist.all_reduce(torch.ones(1), group=three)
     dist.all_reduce(torch.ones(1))
 
@@ -166,6 +166,19 @@ def idle(me):
 
 def test_a_long_wait_sleeps(run_cpu):
     assert run_cpu(idle, 2)[0] < 0.5
+
+
+def profiled(me):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        dist.all_reduce(torch.ones(2, 3))
+        dist.all_reduce(torch.ones(5), async_op=True).wait()
+    return [event.input_shapes for event in profile.events() if event.name == "crossdock:all_reduce"]
+
+
+def test_the_profiler_sees_each_call_with_its_shapes(run_cpu):
+    assert run_cpu(profiled, 2)[0] == [[[2, 3]], [[5]]]
 
 
 def frameworks(me):

@@ -56,8 +56,9 @@ Registry& registry() {
 
 }  // namespace
 
-c10::intrusive_ptr<Backend> Backend::create(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
-                                            std::chrono::milliseconds timeout, const Settings& settings) {
+c10::intrusive_ptr<Backend> Backend::create(const c10::intrusive_ptr<c10d::Store>& store,
+                                            const Roster& roster, std::chrono::milliseconds timeout,
+                                            const Settings& settings) {
   auto backend = c10::make_intrusive<Backend>(store, roster, timeout, settings);
   const std::scoped_lock lock(registry().mutex);
   std::erase_if(registry().backends, [](const auto& weak) { return weak.expired(); });
@@ -120,9 +121,11 @@ Backend::~Backend() {
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
-  Roster roster{options->group_name, static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()), {}, {}};
+  Roster roster{
+      options->group_name, static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()), {}, {}};
   for (const int rank : ranks) {
-    TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "a split has rank ", rank, ", but its parent has ", size_, " ranks");
+    TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "a split has rank ", rank, ", but its parent has ", size_,
+                      " ranks");
     roster.global_ranks.push_back(static_cast<int>(options_->global_ranks_in_group[rank]));
   }
   if (roster.rank == roster.size()) {

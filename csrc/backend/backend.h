@@ -26,8 +26,9 @@ class Backend : public c10d::Backend {
   };
 
   // Use this, so that shut_down_all knows of it.
-  static c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
-                                            std::chrono::milliseconds timeout, const Settings& settings);
+  static c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store>& store,
+                                            const Roster& roster, std::chrono::milliseconds timeout,
+                                            const Settings& settings);
   static void shut_down_all(bool abort);
 
   Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
@@ -45,7 +46,8 @@ class Backend : public c10d::Backend {
 
   [[nodiscard]] bool supportsSplitting() const override { return true; }
   // Needs no other rank: a group meets at its first operation. Returns null to those left out.
-  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options) override;
 
   // A timeout below zero means the group's.
@@ -66,7 +68,7 @@ class Backend : public c10d::Backend {
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& opts) override;
   WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
- const c10d::AllgatherOptions& opts) override;
+                              const c10d::AllgatherOptions& opts) override;
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& opts) override;
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::AllgatherOptions& opts) override;

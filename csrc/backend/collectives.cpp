@@ -1,4 +1,6 @@
 // Each collective, as the messages that this rank sends and receives.
+#include <ATen/record_function.h>
+
 #include "backend/backend.h"
 #include "backend/request.h"
 #include "backend/sparse.h"
@@ -48,7 +50,8 @@ WorkPtr Backend::perform(const char* title, OpType type, const CollectiveOptions
   Call call{title, type, requests.front().example().device(), opts.asyncOp, opts.timeout, {}, {}};
   for (const Request& request : requests) {
     TORCH_CHECK_VALUE(request.example().device() == call.device, "the tensors must be on one device");
-    if (call.async) {
+    // A profiler wants the shapes.
+    if (call.async || at::hasCallbacks()) {
       const Tensors& inputs = request.sent().tensors();
       const Tensors& results = request.received().tensors();
       call.inputs.insert(call.inputs.end(), inputs.begin(), inputs.end());
@@ -69,14 +72,17 @@ uint16_t Backend::checked_root(int64_t root) const {
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  return only_one(tensors).is_sparse() ? allreduce_sparse(tensors, opts) : allreduce_coalesced(tensors, {opts});
+  return only_one(tensors).is_sparse() ? allreduce_sparse(tensors, opts)
+                                       : allreduce_coalesced(tensors, {opts});
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
   const at::Tensor& tensor = only_one(tensors);
-  TORCH_CHECK_TYPE(tensor.is_sparse() && tensor.is_cpu(), "crossdock takes sparse tensors only as COO on the CPU");
+  TORCH_CHECK_TYPE(tensor.is_sparse() && tensor.is_cpu(),
+                   "crossdock takes sparse tensors only as COO on the CPU");
   TORCH_CHECK_VALUE(opts.reduceOp == c10d::ReduceOp::SUM, "a sparse all_reduce takes only op sum");
-  return submit({"crossdock:all_reduce", OpType::_ALLREDUCE_SPARSE, at::kCPU, opts.asyncOp, opts.timeout, tensors, tensors},
+  return submit({"crossdock:all_reduce", OpType::_ALLREDUCE_SPARSE, at::kCPU, opts.asyncOp, opts.timeout,
+                 tensors, tensors},
                 [tensor](Engine& engine) { sum_sparse(engine, tensor); });
 }
 
@@ -120,12 +126,13 @@ WorkPtr Backend::allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inp
   for (size_t i = 0; i < inputs.size(); ++i) {
     Tensors column;
     for (const Tensors& list : outputs) {
-      TORCH_CHECK_VALUE(list.size() == inputs.size(), "each list in output_tensor_lists must have ", inputs.size(),
-                        " tensors, like input_tensor_list, not ", list.size());
+      TORCH_CHECK_VALUE(list.size() == inputs.size(), "each list in output_tensor_lists must have ",
+                        inputs.size(), " tensors, like input_tensor_list, not ", list.size());
       column.push_back(list[i]);
     }
     const Side gathered = Side::listed("output_tensor_lists", column, size_);
-    requests.emplace_back(signature(Kind::kAllGather, gathered.elements()), Side::whole(inputs[i]), gathered, rank_);
+    requests.emplace_back(signature(Kind::kAllGather, gathered.elements()), Side::whole(inputs[i]), gathered,
+                          rank_);
   }
   return perform("crossdock:all_gather", OpType::ALLGATHER_COALESCED, opts, std::move(requests));
 }

@@ -58,7 +58,13 @@ class CpuQueue : public Queue {
 
   WorkPtr submit(Call call, Body body) override {
     if (!call.async) {
-      RECORD_FUNCTION(call.title, c10::ArrayRef<const c10::IValue>());
+      // The same kind of range as a Work records, which is what PyTorch's tools look for.
+      at::RecordFunction range(at::RecordScope::USER_SCOPE);
+      if (range.isActive()) {
+        const std::vector<c10::IValue> inputs(call.inputs.begin(), call.inputs.end());
+        range._setAsync();
+        range.before(call.title, &inputs);
+      }
       worker_.run_here([&] { run(call.timeout, body); });
       return nullptr;
     }

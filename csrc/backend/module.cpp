@@ -54,7 +54,8 @@ void bind_backend(py::module_& module) {
   py::class_<Backend, c10d::Backend, BackendPtr>(module, "Backend")
       .def_static("create", &make_backend, WithoutGil())
       .def_property_readonly(
-          "options", [](Backend& backend) { return c10::make_intrusive<SplitOptions>(*backend.getBackendOptions()); })
+          "options",
+          [](Backend& backend) { return c10::make_intrusive<SplitOptions>(*backend.getBackendOptions()); })
       // For the ranks that a new group leaves out, which have nothing to do.
       .def("perform_nocolor_split", [](Backend& /*backend*/, at::Device /*device*/) {})
       .def("reserve", &Backend::reserve, WithoutGil())
@@ -94,8 +95,9 @@ void bind_routing(py::module_& module) {
         return std::tuple(d.routing, d.rows, d.weights, d.offsets, d.counts);
       },
       WithoutGil());
-  module.def("first_expert",
-             [](int experts, int ranks, int rank) { return Placement{experts, ranks}.first(rank); });
+  module.def("first_expert", [](int experts, int ranks, int rank) {
+    return Placement{experts, ranks}.first(rank);
+  });
   module.attr("MAX_EXPERTS") = kMaxExperts;
 }
 

@@ -30,8 +30,8 @@ void check_shapes(const Roster& roster, const at::Tensor& shapes) {
   };
   for (int rank = 1; rank < roster.size(); ++rank) {
     if (!shapes[rank].equal(shapes[0])) {
-      throw roster.error(text("ranks disagree on a sparse all_reduce: ", describe(0), ", but ", describe(rank)),
-                         {0, rank});
+      throw roster.error(
+          text("ranks disagree on a sparse all_reduce: ", describe(0), ", but ", describe(rank)), {0, rank});
     }
   }
 }

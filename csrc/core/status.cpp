@@ -26,9 +26,9 @@ Error explain_timeout(const Fault& fault, const Roster& roster, const std::strin
   if (late.empty()) {
     late.push_back(fault.peer);
   }
-  return roster.error(
-      text(roster.describe(late), verb, what, " within ", static_cast<double>(fault.timeout_ns) / 1e9, " s"),
-      late);
+  return roster.error(text(roster.describe(late), verb, what, " within the timeout of ",
+                           static_cast<double>(fault.timeout_ns) / 1e9, " s"),
+                      late);
 }
 
 }  // namespace

@@ -207,9 +207,10 @@ void Mesh::wait_for(const std::function<std::vector<int>()>& missing) {
       throw roster().error("the group was aborted", {roster().rank});
     }
     if (late) {
-      throw roster().error(text(roster().describe(ranks), " did not join the group's first operation within ",
-                                std::chrono::duration<double>(meeting_.timeout).count(), " s"),
-                           ranks);
+      throw roster().error(
+          text(roster().describe(ranks), " did not join the group's first operation within the timeout of ",
+               std::chrono::duration<double>(meeting_.timeout).count(), " s"),
+          ranks);
     }
   }
 }
