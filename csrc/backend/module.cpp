@@ -95,9 +95,8 @@ void bind_routing(py::module_& module) {
         return std::tuple(d.routing, d.rows, d.weights, d.offsets, d.counts);
       },
       WithoutGil());
-  module.def("first_expert", [](int experts, int ranks, int rank) {
-    return Placement{experts, ranks}.first(rank);
-  });
+  module.def("first_expert",
+             [](int experts, int ranks, int rank) { return Placement{experts, ranks}.first(rank); });
   module.attr("MAX_EXPERTS") = kMaxExperts;
 }
 
