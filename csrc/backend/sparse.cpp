@@ -38,7 +38,7 @@ void check_shapes(const Roster& roster, const at::Tensor& shapes) {
 
 }  // namespace
 
-void sum_sparse(Engine& engine, at::Tensor tensor) {
+void sum_sparse(Engine& engine, const at::Tensor& tensor) {
   const c10::InferenceMode inference(tensor.is_inference());
   const at::NoGradGuard no_grad;
   const Roster& roster = engine.monitor().roster();
