@@ -8,11 +8,15 @@ import torch.nn.functional as F
 from programs import on_two_hosts, output_of, torchrun
 
 EXAMPLE = Path(__file__).parents[1] / "examples/train_moe.py"
+FSDP_EXAMPLE = EXAMPLE.with_name("fsdp_experts.py")
+
+
+def printed_losses(process):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output_of(process))]
 
 
 def assert_that_the_loss_falls(process):
-    printed = output_of(process)
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    losses = printed_losses(process)
     assert len(losses) == 3
     assert losses[0] > 5 and losses[-1] < 3.3
 
@@ -63,3 +67,14 @@ def test_it_matches_one_process_with_all_experts(run, device):
         for found in [torch.cat(parts)] if "expert" in name else parts:
             wanted = torch.from_numpy(gradient)
             assert (found - wanted).norm() <= tolerance * wanted.norm(), name
+
+
+def train_with_fsdp(me, steps):
+    return runpy.run_path(str(FSDP_EXAMPLE))["train"](me.device, steps)
+
+
+def test_fsdp_with_experts_matches_one_process(run_on, tmp_path, device):
+    [expected] = run_on(train_with_fsdp, "a", 8)
+    assert expected[-1] < expected[0] / 2
+    process = torchrun(4, FSDP_EXAMPLE, "--steps", "8", "--device", device, cwd=tmp_path)
+    assert printed_losses(process) == pytest.approx(expected, rel=1e-4)
