@@ -21,6 +21,7 @@ class Options:
     num_sms: int | None = None
     peer_access: bool | str | None = None
     on_error: str | None = None
+    collectives: str | None = None
     network: str | None = None
     host_id: str | None = None
     ifname: str | None = None
@@ -43,7 +44,10 @@ class Stats(TypedDict):
 
 def create(arguments: Any, options: Any, backend_string: str, device: torch.device | None) -> Any:
     """What PyTorch calls for a new group."""
-    options = Options() if options is None else options
+    shares_group = ":" in backend_string
+    # All backends of a group are handed the same options, which may be meant for another.
+    if options is None or (shares_group and isinstance(options, torch._C._distributed_c10d.Backend.Options)):
+        options = Options()
     if not isinstance(options, Options):
         raise TypeError(f"pg_options must be crossdock.Options, not {type(options).__qualname__}")
     backend = _native.Backend.create(
@@ -55,7 +59,7 @@ def create(arguments: Any, options: Any, backend_string: str, device: torch.devi
         options._settings(),
     )
     # A ProcessGroup would replace PyTorch's own, and drop the gloo in "cpu:gloo,cuda:crossdock".
-    if ":" in backend_string:
+    if shares_group:
         return backend
     group = _native.make_process_group(arguments.store, backend)
     group.bound_device_id = device
