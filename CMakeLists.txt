@@ -23,6 +23,7 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(crossdock_core STATIC
+  csrc/core/alarm.cpp
   csrc/core/atlas.cpp
   csrc/core/roster.cpp
   csrc/core/settings.cpp
@@ -32,8 +33,10 @@ add_library(crossdock_core STATIC
   csrc/transport/frames.cpp
   csrc/transport/mesh.cpp
   csrc/transport/monitor.cpp
+  csrc/transport/nccl_choice.cpp
   csrc/transport/network.cpp
   csrc/transport/nic_choice.cpp
+  csrc/transport/pairing.cpp
   csrc/transport/port.cpp
   csrc/transport/proxy.cpp
   csrc/transport/socket.cpp
@@ -42,7 +45,9 @@ add_library(crossdock_core STATIC
   csrc/transport/windows.cpp
   csrc/algorithms/job.cpp
   csrc/kernels/topology.cpp
+  csrc/cpu/courier.cpp
   csrc/cpu/engine.cpp
+  csrc/cpu/mailbox.cpp
   csrc/cpu/movers.cpp
   csrc/cpu/worker.cpp)
 target_include_directories(crossdock_core PUBLIC csrc)
@@ -75,8 +80,11 @@ if(CROSSDOCK_ARCHITECTURES)
   add_library(crossdock_cuda STATIC
     csrc/transport/cuda_windows.cpp
     csrc/kernels/command_rate.cu
+    csrc/kernels/courier.cpp
     csrc/kernels/engine.cpp
-    csrc/kernels/launch.cu)
+    csrc/kernels/launch.cu
+    csrc/kernels/link.cpp
+    csrc/kernels/delivery_launch.cu)
   string(REGEX REPLACE "([0-9]+)([0-9])[a-z]?-(real|virtual)" "\\1.\\2" built "${CROSSDOCK_ARCHITECTURES}")
   list(REMOVE_DUPLICATES built)
   list(JOIN built " " built)
@@ -92,12 +100,16 @@ if(CROSSDOCK_TORCH_DIR)
     csrc/backend/backend.cpp
     csrc/backend/collectives.cpp
     csrc/backend/cpu_queue.cpp
+    csrc/backend/messages.cpp
     csrc/backend/module.cpp
     csrc/backend/queue.cpp
     csrc/backend/request.cpp
     csrc/backend/routing.cpp
     csrc/backend/sparse.cpp
-    csrc/backend/tensors.cpp)
+    csrc/backend/tensors.cpp
+    csrc/backend/torch_store.cpp)
+  # Most of each file's time would go into these.
+  target_precompile_headers(_native PRIVATE <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
   # Not find_package(Torch), which asks for every CUDA library that PyTorch was built with.
   # `import torch` has loaded these before the extension is.
   target_include_directories(_native SYSTEM PRIVATE ${CROSSDOCK_TORCH_DIR}/include)
@@ -106,7 +118,11 @@ if(CROSSDOCK_TORCH_DIR)
   target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
   set_target_properties(_native PROPERTIES SKIP_BUILD_RPATH ON)
   if(CROSSDOCK_ARCHITECTURES)
-    target_sources(_native PRIVATE csrc/backend/cuda_queue.cpp csrc/backend/cuda_work.cpp)
+    target_sources(_native PRIVATE
+      csrc/backend/cuda_mail.cpp
+      csrc/backend/cuda_queue.cpp
+      csrc/backend/cuda_work.cpp
+      csrc/backend/nccl.cpp)
     target_link_libraries(_native PRIVATE crossdock_cuda c10_cuda)
   endif()
   install(TARGETS _native DESTINATION .)

@@ -88,6 +88,38 @@ def test_short_floats_add_in_float32_in_rank_order_on_each_host(run, dtype, elem
     run(rounding, 3, dtype, elements)
 
 
+def rare_dtypes(me):
+    eighths = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+    for dtype in eighths:
+        # Every finite pair, and so every rounding. The results of e4m3fn saturate.
+        numbers = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+        numbers = numbers[numbers.isfinite()].to(me.device)
+        inputs = numbers.repeat(len(numbers)), numbers.repeat_interleave(len(numbers))
+        for op, fold in list(FOLDS.items())[:4]:
+            result = inputs[me.rank].to(dtype)
+            dist.all_reduce(result, op)
+            exact = fold(*inputs).clamp(-448, 448) if dtype == torch.float8_e4m3fn else fold(*inputs)
+            torch.testing.assert_close(
+                result.float(), exact.to(dtype).float(), rtol=0, atol=0, equal_nan=True
+            )
+        for op, expected in [(ReduceOp.AVG, 3), (dist._make_nccl_premul_sum(0.25), 1.5), (ReduceOp.MAX, 4)]:
+            result = torch.tensor([2 + 2 * me.rank, math.nan], device=me.device).to(dtype)
+            dist.all_reduce(result, op)
+            assert result[0].item() == expected
+            assert math.isnan(result[1].item())
+    for bits, dtype in [(16, torch.uint16), (32, torch.uint32), (64, torch.uint64)]:
+        top = 2**bits - 1
+        cases = {ReduceOp.SUM: 2, ReduceOp.MIN: 3, ReduceOp.MAX: top, ReduceOp.BXOR: top - 3}
+        for op, expected in (cases | ({ReduceOp.AVG: top // 2 + 2} if bits < 64 else {})).items():
+            result = torch.tensor([[3, top][me.rank]], dtype=dtype).to(me.device)
+            dist.all_reduce(result, op)
+            assert result.item() == expected
+
+
+def test_8_bit_floats_and_unsigned_integers(run):
+    run(rare_dtypes, 2)
+
+
 def large_averages(me):
     for dtype, value in [
         (torch.int8, 100),
@@ -185,8 +217,8 @@ def coalesced_and_single(me):
             assert_equal(output, torch.cat([parts(rank)[0] for rank in range(me.size)]))
 
 
-def test_coalesced_all_gather_and_gather_into_one_tensor(run_cpu):
-    run_cpu(coalesced_and_single, 3)
+def test_coalesced_all_gather_and_gather_into_one_tensor(run):
+    run(coalesced_and_single, 3)
 
 
 def sparse(me):
@@ -208,14 +240,14 @@ def sparse(me):
     with pytest.raises(ValueError, match="only op sum"):
         dist.all_reduce(of(me.rank, (5,), 1), ReduceOp.MAX)
 
-    embedding = torch.nn.Embedding(9, 4, sparse=True)
+    embedding = torch.nn.Embedding(9, 4, sparse=True, device=me.device)
     parallel = torch.nn.parallel.DistributedDataParallel(embedding)
-    parallel(torch.tensor([8, me.rank])).sum().mul(me.size).backward()
+    parallel(torch.tensor([8, me.rank], device=me.device)).sum().mul(me.size).backward()
     assert embedding.weight.grad.to_dense()[:, 0].tolist() == [1, 1, 1, 0, 0, 0, 0, 0, 3]
 
 
-def test_sparse_all_reduce(run_cpu):
-    run_cpu(sparse, 3)
+def test_sparse_all_reduce(run):
+    run(sparse, 3)
 
 
 def awkward_tensors(me, elements):

@@ -48,7 +48,7 @@ def test_a_mixed_backend_string_does_what_it_says(run):
 
 def splitting(me):
     # Naming a GPU does not touch it, and older PyTorch splits only with one.
-    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    dist.group.WORLD.bound_device_id = torch.device("cuda", me.device.index or 0)
     halves = dist.split_group(split_ranks=[[0, 1], [2, 3]])
     assert dist.get_process_group_ranks(halves) == [[0, 1], [2, 3]][me.rank // 2]
     check_collectives(me, 30000, group=halves)
@@ -64,8 +64,8 @@ def splitting(me):
     dist.all_reduce(torch.ones(1))
 
 
-def test_a_split_keeps_the_settings_and_names_global_ranks(run_cpu):
-    run_cpu(splitting, 4, window_size=6 * MIB)
+def test_a_split_keeps_the_settings_and_names_global_ranks(run):
+    run(splitting, 4, window_size=6 * MIB)
 
 
 def windows(me):
@@ -172,13 +172,15 @@ def profiled(me):
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
     ) as profile:
-        dist.all_reduce(torch.ones(2, 3))
-        dist.all_reduce(torch.ones(5), async_op=True).wait()
-    return [event.input_shapes for event in profile.events() if event.name == "crossdock:all_reduce"]
+        dist.all_reduce(torch.ones(2, 3, device=me.device))
+        dist.all_reduce(torch.ones(5, device=me.device), async_op=True).wait()
+        [dist.send, dist.recv][me.rank](torch.ones(7, device=me.device), 1 - me.rank)
+    return [(event.name, event.input_shapes) for event in profile.events() if "crossdock:" in event.name]
 
 
-def test_the_profiler_sees_each_call_with_its_shapes(run_cpu):
-    assert run_cpu(profiled, 2)[0] == [[[2, 3]], [[5]]]
+def test_the_profiler_sees_each_call_with_its_shapes(run):
+    reduces = [("crossdock:all_reduce", [[2, 3]]), ("crossdock:all_reduce", [[5]])]
+    assert run(profiled, 2) == [[*reduces, (f"crossdock:{name}", [[7]])] for name in ("send", "recv")]
 
 
 def frameworks(me):

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "algorithms/job.h"
+#include "core/traffic.h"
 #include "transport/monitor.h"
 #include "transport/network.h"
 
@@ -23,10 +24,14 @@ class Engine {
   // These count finished jobs only.
   virtual uint64_t peer_bytes_sent() = 0;
   uint64_t network_bytes_sent() { return monitor_->port() != nullptr ? monitor_->port()->bytes_sent() : 0; }
+  Traffic traffic() {
+    return {geometry_.layout.window_bytes(), peer_bytes_sent(), network_bytes_sent(), network_};
+  }
 
   // The wire's name, or null on one host.
   [[nodiscard]] const char* network() const { return network_; }
   [[nodiscard]] const Geometry& geometry() const { return geometry_; }
+  [[nodiscard]] const Station& station() const { return station_; }
   [[nodiscard]] Monitor& monitor() { return *monitor_; }
   [[nodiscard]] const RouteSummary& last_route() const { return status_->route; }
   void set_timeout(std::chrono::nanoseconds timeout) { timeout_ = timeout; }

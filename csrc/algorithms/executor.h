@@ -10,6 +10,7 @@
 //   count_in_order(key, c)    c[key]++, in lane order; a negative key counts nothing
 //   signal(peers, at, value)  stores a flag in each peer's window, ordered after all that the team has
 //                             read or written in windows
+//   signal_word(word, value)  the same, for one flag anywhere
 //   now(), backoff()          for waits
 //   wake_proxy()              after a command; a kernel cannot, so its host does
 //

@@ -56,16 +56,7 @@ CROSSDOCK_SHARED bool post(Executor& ex, int peer, const Notice& notice, const C
     }
     store_flag(progress.commands_taken, taken);
   }
-  Command& command = queue.slots[number % CommandQueue::kSlots];
-  command.notice = notice;
-  command.from = cargo.from;
-  command.to = cargo.to;
-  command.row_bytes = cargo.row_bytes;
-  command.note_bytes = cargo.note_bytes;
-  command.mask = cargo.mask;
-  command.rows = cargo.rows;
-  command.peer = static_cast<uint16_t>(peer);
-  store_flag(command.ready, 1);
+  put_command(queue, number, peer, notice, cargo);
   ex.wake_proxy();
   return true;
 }

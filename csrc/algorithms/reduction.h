@@ -118,6 +118,10 @@ CROSSDOCK_SHARED void with_reducer(Reduction reduction, Use use) {
       return with_arithmetic<float>(reduction.op, use);
     case DType::kFloat64:
       return with_arithmetic<double>(reduction.op, use);
+    case DType::kFloat8E4M3:
+      return with_arithmetic<Float8E4M3>(reduction.op, use);
+    case DType::kFloat8E5M2:
+      return with_arithmetic<Float8E5M2>(reduction.op, use);
     case DType::kInt8:
       return with_arithmetic<int8_t>(reduction.op, use);
     case DType::kInt16:

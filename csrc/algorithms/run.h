@@ -57,12 +57,15 @@ struct Entry {
   bool failed;
 };
 
+CROSSDOCK_SHARED Entry claim_for(Progress& progress, uint64_t launch) {
+  const uint64_t owner = replace_if(progress.owner, 0, launch);
+  return {.sequence = load_word(progress.sequence),
+          .admitted = owner == 0 || owner == launch,
+          .failed = load_word(progress.failed) != 0};
+}
+
 CROSSDOCK_SHARED Entry enter(const Context& context) {
-  Progress& progress = *context.progress;
-  const uint64_t owner = replace_if(progress.owner, 0, context.launch);
-  const Entry entry{.sequence = load_word(progress.sequence),
-                    .admitted = owner == 0 || owner == context.launch,
-                    .failed = load_word(progress.failed) != 0};
+  const Entry entry = claim_for(*context.progress, context.launch);
   if (!entry.admitted) {
     report(context, entry.sequence, {Cause::kOverlap, context.rank});
   }

@@ -1,39 +1,14 @@
 #include "backend/backend.h"
 
+#include <pybind11/pybind11.h>
 #include <unistd.h>
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "backend/torch_store.h"
 
 namespace crossdock {
 namespace {
-
-class TorchStore : public Store {
- public:
-  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
-
-  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
-  int64_t increment(const std::string& key) override { return store_->add(key, 1); }
-  bool has(const std::vector<std::string>& keys) override { return store_->check(keys); }
-
-  std::vector<std::string> get(const std::vector<std::string>& keys) override {
-    std::vector<std::string> values;
-    for (const std::vector<uint8_t>& value : store_->multiGet(keys)) {
-      values.emplace_back(value.begin(), value.end());
-    }
-    return values;
-  }
-
-  std::string host() override {
-    auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store_.get());
-    const auto inner = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store_;
-    const auto* tcp = dynamic_cast<const c10d::TCPStore*>(inner.get());
-    return tcp != nullptr ? tcp->getHost() : "";
-  }
-
- private:
-  c10::intrusive_ptr<c10d::Store> store_;
-};
 
 // A store outlives its groups, and a new group may get the prefix of an old one. So keys carry
 // torchrun's attempt, and how many groups this rank has made under the prefix.
@@ -91,6 +66,7 @@ Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& ros
     : c10d::Backend(roster.rank, roster.size()),
       options_(c10::make_intrusive<Options>(kBackendName, timeout)),
       settings_(settings),
+      roster_(roster),
       process_(getpid()) {
   TORCH_CHECK_VALUE(size_ <= kMaxRanks, "a crossdock group has at most ", kMaxRanks, " ranks, not ", size_);
   options_->group_name = roster.group;
@@ -98,8 +74,12 @@ Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& ros
 
   const std::string key = fresh_key(*store, rank_);
   auto meeting = [&](const char* device) {
-    return Meeting{std::make_shared<TorchStore>(store), text(key, "/", device), roster, timeout,
-                   settings.host_id};
+    return Meeting{std::make_shared<TorchStore>(store),
+                   text(key, "/", device),
+                   roster,
+                   timeout,
+                   settings.host_id,
+                   alarm_};
   };
   queues_.push_back(make_cpu_queue(meeting("cpu"), settings));
   if (auto cuda = make_cuda_queue(meeting("cuda"), settings)) {
@@ -146,19 +126,28 @@ void Backend::check_usable() const {
   TORCH_CHECK(!closed_, "this crossdock group has been destroyed");
 }
 
-WorkPtr Backend::submit(Call call, Body body) {
+Queue& Backend::queue_for(at::Device device) const {
   check_usable();
-  TORCH_CHECK_VALUE(call.device.is_cpu() || call.device.is_cuda(),
-                    "crossdock takes CPU and CUDA tensors, not ", call.device);
-  TORCH_CHECK(call.device.is_cpu() || queues_.size() > 1,
+  TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda(), "crossdock takes CPU and CUDA tensors, not ",
+                    device);
+  TORCH_CHECK(device.is_cpu() || queues_.size() > 1,
               "Crossdock was built without CUDA, so reinstall it from source against this PyTorch "
               "with pip install --force-reinstall --no-cache-dir.");
+  return device.is_cpu() ? *queues_.front() : *queues_.back();
+}
+
+Queue& Backend::admit(Call& call) {
+  Queue& queue = queue_for(call.device);
   if (call.timeout.count() < 0) {
     call.timeout = options_->timeout;
   }
   ++calls_;
-  Queue& queue = call.device.is_cpu() ? *queues_.front() : *queues_.back();
-  return queue.submit(std::move(call), std::move(body));
+  return queue;
+}
+
+WorkPtr Backend::submit(Call call, Body body) {
+  Queue& queue = admit(call);
+  return join_batch(queue.submit(std::move(call), std::move(body)));
 }
 
 void Backend::reserve(at::Device device) {
@@ -169,39 +158,30 @@ void Backend::reserve(at::Device device) {
 void Backend::check() {
   check_usable();
   for (const auto& queue : queues_) {
-    queue->marker()();
-    // A kernel may end before the proxy has sent its data.
-    if (const auto engine = queue->engine(); engine && engine->monitor().port() != nullptr) {
-      engine->monitor().port()->drain();
-    }
+    queue->finish(options_->timeout);
   }
   check_usable();
 }
 
 void Backend::release() {
   check();
+  const Traffic so_far = stats();
   for (const auto& queue : queues_) {
-    peer_bytes_before_release_ += queue->peer_bytes_sent();
-    if (const auto engine = queue->engine()) {
-      network_bytes_before_release_ += engine->network_bytes_sent();
-    }
-    queue->release();
+    queue->release(options_->timeout);
   }
+  const std::scoped_lock lock(released_mutex_);
+  released_ = {.peer_bytes_sent = so_far.peer_bytes_sent, .network_bytes_sent = so_far.network_bytes_sent};
 }
 
-Backend::Stats Backend::stats() {
+Traffic Backend::stats() {
   TORCH_CHECK(!in_forked_child(), "a crossdock group cannot be used from a forked process");
-  Stats stats{.peer_bytes_sent = peer_bytes_before_release_,
-              .network_bytes_sent = network_bytes_before_release_};
+  Traffic total;
   for (const auto& queue : queues_) {
-    stats.peer_bytes_sent += queue->peer_bytes_sent();
-    if (const auto engine = queue->engine()) {
-      stats.window_bytes = greater(stats.window_bytes, engine->geometry().layout.window_bytes());
-      stats.network_bytes_sent += engine->network_bytes_sent();
-      stats.network = engine->network();
-    }
+    total.add(queue->traffic());
   }
-  return stats;
+  const std::scoped_lock lock(released_mutex_);
+  total.add(released_);
+  return total;
 }
 
 c10d::ErrorType Backend::getError() {
@@ -216,10 +196,8 @@ c10d::ErrorType Backend::getError() {
 }
 
 void Backend::abort() {
-  for (const auto& queue : queues_) {
-    if (!in_forked_child()) {
-      queue->abort();
-    }
+  if (!in_forked_child()) {
+    alarm_->raise(roster_.error(text(roster_.describe({rank_}), " aborted the group"), {rank_}));
   }
 }
 
@@ -227,8 +205,13 @@ void Backend::shutdown() {
   if (in_forked_child() || closed_.exchange(true)) {
     return;
   }
+  // The queues' threads need the GIL to end, and a group that Python collects is shut down with it held.
+  std::optional<pybind11::gil_scoped_release> without_gil;
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {
+    without_gil.emplace();
+  }
   for (const auto& queue : queues_) {
-    queue->release();
+    queue->release(options_->timeout);
   }
 }
 

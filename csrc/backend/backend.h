@@ -9,21 +9,12 @@
 
 namespace crossdock {
 
-class Request;
-
 inline constexpr const char* kBackendName = "crossdock";
 
-// One group, for CPU and CUDA tensors. Its collectives are in collectives.cpp.
+// One group, for CPU and CUDA tensors. Its calls are in collectives.cpp and messages.cpp.
 class Backend : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
-
-  struct Stats {
-    uint64_t window_bytes = 0;
-    uint64_t peer_bytes_sent = 0;
-    uint64_t network_bytes_sent = 0;
-    const char* network = nullptr;
-  };
 
   // Use this, so that shut_down_all knows of it.
   static c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store>& store,
@@ -57,7 +48,7 @@ class Backend : public c10d::Backend {
   void release();
   // Waits for the group's calls, and throws if one failed.
   void check();
-  Stats stats();
+  Traffic stats();
   uint32_t next_routing() { return routings_++; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
@@ -89,7 +80,25 @@ class Backend : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
+  WorkPtr send(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+  [[nodiscard]] bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
  private:
+  // The calls between a thread's startCoalescing and endCoalescing.
+  struct Batch {
+    std::vector<Errand> errands;  // on CUDA, and yet to be launched
+    std::vector<WorkPtr> works;
+  };
+
+  // These throw unless the group can take a call there.
+  Queue& queue_for(at::Device device) const;
+  Queue& admit(Call& call);
+  WorkPtr post(const Errand& errand);
+  WorkPtr join_batch(WorkPtr work);
   template <class CollectiveOptions>
   WorkPtr perform(const char* title, c10d::OpType type, const CollectiveOptions& opts,
                   std::vector<Request> requests);
@@ -100,14 +109,18 @@ class Backend : public c10d::Backend {
 
   c10::intrusive_ptr<Options> options_;
   Settings settings_;
+  Roster roster_;
+  std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
   // The CPU's, then CUDA's if the build has it.
   std::vector<std::unique_ptr<Queue>> queues_;
   pid_t process_;
   std::atomic<bool> closed_ = false;
   std::atomic<uint64_t> calls_ = 0;
-  std::atomic<uint64_t> peer_bytes_before_release_ = 0;
-  std::atomic<uint64_t> network_bytes_before_release_ = 0;
   std::atomic<uint32_t> routings_ = 0;
+  std::mutex released_mutex_;
+  Traffic released_;
+  std::mutex batches_mutex_;
+  std::map<std::thread::id, Batch> batches_;
 };
 
 }  // namespace crossdock

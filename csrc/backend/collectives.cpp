@@ -10,12 +10,6 @@ namespace {
 
 using c10d::OpType;
 
-template <class T>
-const T& only_one(const std::vector<T>& list) {
-  TORCH_CHECK_VALUE(list.size() == 1, "crossdock takes one tensor per rank, not ", list.size());
-  return list.front();
-}
-
 Signature signature(Kind kind, int64_t elements, uint16_t root = 0) {
   return {.kind = kind, .root = root, .elements = static_cast<uint64_t>(elements)};
 }
@@ -58,11 +52,8 @@ WorkPtr Backend::perform(const char* title, OpType type, const CollectiveOptions
       call.results.insert(call.results.end(), results.begin(), results.end());
     }
   }
-  return submit(std::move(call), [requests = std::move(requests)](Engine& engine) {
-    for (const Request& request : requests) {
-      request.perform(engine);
-    }
-  });
+  Queue& queue = admit(call);
+  return join_batch(queue.submit_collective(std::move(call), std::move(requests)));
 }
 
 uint16_t Backend::checked_root(int64_t root) const {
@@ -78,11 +69,15 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts)
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
   const at::Tensor& tensor = only_one(tensors);
-  TORCH_CHECK_TYPE(tensor.is_sparse() && tensor.is_cpu(),
-                   "crossdock takes sparse tensors only as COO on the CPU");
+  TORCH_CHECK_TYPE(tensor.is_sparse(), "crossdock takes sparse tensors only as COO");
   TORCH_CHECK_VALUE(opts.reduceOp == c10d::ReduceOp::SUM, "a sparse all_reduce takes only op sum");
-  return submit({"crossdock:all_reduce", OpType::_ALLREDUCE_SPARSE, at::kCPU, opts.asyncOp, opts.timeout,
-                 tensors, tensors},
+  return submit({"crossdock:all_reduce",
+                 OpType::_ALLREDUCE_SPARSE,
+                 tensor.device(),
+                 opts.asyncOp,
+                 opts.timeout,
+                 {tensor._indices(), tensor._values()},
+                 tensors},
                 [tensor](Engine& engine) { sum_sparse(engine, tensor); });
 }
 
@@ -233,10 +228,17 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all
   check_usable();
   c10d::BarrierOptions blocking = opts;
   blocking.asyncOp = false;
+  const auto deadline = Clock::now() + (opts.timeout.count() < 0 ? options_->timeout : opts.timeout);
   try {
     barrier(blocking);
   } catch (const Error& error) {
-    throw Error(text(error.ranks().size() == 1 ? "Rank " : "Ranks ", c10::Join(", ", error.ranks()),
+    std::string here = Clock::now() >= deadline ? "Rank 0 timed out in monitoredBarrier. " : "";
+    if (rank_ != 0) {
+      here =
+          text("Rank ", rank_, " successfully reached monitoredBarrier, but received errors while waiting ",
+               "for send/recv from rank 0 and the others. ");
+    }
+    throw Error(text(here, error.ranks().size() == 1 ? "Rank " : "Ranks ", c10::Join(", ", error.ranks()),
                      " failed to pass monitoredBarrier: ", error.what()),
                 error.ranks());
   }

@@ -1,9 +1,7 @@
 #include <ATen/record_function.h>
 #include <pybind11/pybind11.h>
 
-#include <optional>
-
-#include "backend/queue.h"
+#include "backend/cpu_work.h"
 #include "cpu/engine.h"
 #include "cpu/worker.h"
 
@@ -27,30 +25,7 @@ class LastingThreadState {
   PyThreadState* state_ = PyThreadState_New(PyInterpreterState_Main());
 };
 
-class CpuWork : public c10d::Work {
- public:
-  explicit CpuWork(const Call& call)
-      : Work(-1, call.type, call.title, call.inputs),
-        results_(call.results),
-        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors())) {}
-
-  std::vector<at::Tensor> result() override { return results_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
-  void synchronize() override { forget_in_flight(*this); }
-
-  void end(const std::exception_ptr& error) {
-    if (error) {
-      future_->setError(error);
-    } else {
-      future_->markCompleted(results_);
-    }
-    finish(error);
-  }
-
- private:
-  std::vector<at::Tensor> results_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
-};
+void keep_thread_state() { thread_local const LastingThreadState python; }
 
 class CpuQueue : public Queue {
  public:
@@ -61,7 +36,7 @@ class CpuQueue : public Queue {
       // The same kind of range as a Work records, which is what PyTorch's tools look for.
       at::RecordFunction range(at::RecordScope::USER_SCOPE);
       if (range.isActive()) {
-        const std::vector<c10::IValue> inputs(call.inputs.begin(), call.inputs.end());
+        const std::vector<c10::IValue> inputs = call.for_profiler();
         range._setAsync();
         range.before(call.title, &inputs);
       }
@@ -73,7 +48,7 @@ class CpuQueue : public Queue {
     auto error = std::make_shared<std::exception_ptr>();
     worker_.post(
         [this, error, timeout = call.timeout, body = std::move(body)] {
-          thread_local const LastingThreadState python;
+          keep_thread_state();
           try {
             run(timeout, body);
           } catch (...) {
@@ -84,27 +59,56 @@ class CpuQueue : public Queue {
     return work;
   }
 
+  WorkPtr post(std::span<const Errand> errands, std::chrono::milliseconds timeout) override {
+    std::unique_lock lock(courier_mutex_);
+    if (!courier_) {
+      courier_ = std::make_shared<cpu::Courier>(meeting_of_pairs(timeout), settings_, keep_thread_state);
+    }
+    const auto courier = courier_;
+    lock.unlock();
+    return LetterWork::post(courier, errands.front(), timeout);
+  }
+
   std::function<void()> marker() override {
     return [this] { worker_.run_here([] {}); };
   }
 
-  uint64_t peer_bytes_sent() override {
-    marker()();
-    const auto current = engine();
-    return current ? current->peer_bytes_sent() : 0;
+  void finish(std::chrono::milliseconds timeout) override {
+    Queue::finish(timeout);
+    if (const auto courier = this->courier()) {
+      courier->await_sends(timeout);
+    }
   }
 
-  void release() override {
-    // The worker needs the GIL to end, and a group that Python collects is released with it held.
-    std::optional<pybind11::gil_scoped_release> without_gil;
-    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {
-      without_gil.emplace();
+  Traffic traffic() override {
+    marker()();
+    const auto courier = this->courier();
+    Traffic total = courier ? courier->traffic() : Traffic{};
+    if (const auto current = engine()) {
+      total.add(current->traffic());
     }
+    return total;
+  }
+
+  void release(std::chrono::milliseconds timeout) override {
     worker_.stop();
-    worker_.run_here([this] { drop_engine(); });
+    if (const auto courier = this->courier()) {
+      courier->await_sends(timeout);
+      courier->close();
+    }
+    worker_.run_here([this] {
+      const std::scoped_lock lock(courier_mutex_);
+      courier_.reset();
+      drop_engine();
+    });
   }
 
  private:
+  std::shared_ptr<cpu::Courier> courier() {
+    const std::scoped_lock lock(courier_mutex_);
+    return courier_;
+  }
+
   void run(std::chrono::milliseconds timeout, const Body& body) {
     std::shared_ptr<Engine> current = engine();
     if (!current) {
@@ -117,6 +121,8 @@ class CpuQueue : public Queue {
   }
 
   cpu::Worker worker_;
+  std::mutex courier_mutex_;
+  std::shared_ptr<cpu::Courier> courier_;
 };
 
 }  // namespace

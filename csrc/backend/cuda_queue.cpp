@@ -1,121 +1,195 @@
 #include <ATen/record_function.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <c10/util/ScopeExit.h>
 
+#include "backend/cuda_mail.h"
 #include "backend/cuda_work.h"
-#include "kernels/engine.h"
+#include "backend/nccl.h"
+#include "backend/request.h"
 #include "transport/cuda_calls.h"
 
 namespace crossdock {
 namespace {
 
-// The end of the group's last call, which the next must follow, since they share a window.
-struct Tail {
-  uint64_t capture = 0;
-  std::optional<c10::cuda::CUDAStream> stream;
-  c10::cuda::CUDAEvent event;
-};
+constexpr c10::DeviceIndex kNoDevice = -1;
 
 class CudaQueue : public Queue {
  public:
   using Queue::Queue;
 
   WorkPtr submit(Call call, Body body) override {
-    RECORD_FUNCTION(call.title, c10::ArrayRef<const c10::IValue>());
-    const std::scoped_lock lock(mutex_);
-    const c10::cuda::CUDAGuard device_guard(call.device);
-    const auto current = c10::cuda::getCurrentCUDAStream();
-    const uint64_t capture = capture_of(current);
-    const auto gpu = engine_for(call, current.device_index(), capture != 0);
+    return in_order(std::move(call), [&](Launch launch) { body(engine_for(launch)); });
+  }
 
-    const c10::cuda::CUDAStream stream = call.async ? *own_stream_ : current;
-    if (call.async) {
-      c10::cuda::CUDAEvent inputs_ready;
-      inputs_ready.record(current);
-      inputs_ready.block(stream);
-    }
-    // A graph's replay is ordered against other calls by whoever replays it.
-    Tail& tail = capture == 0 ? eager_tail_ : captured_tail_;
-    if (tail.stream && tail.stream != stream && tail.capture == capture) {
-      tail.event.block(stream);
-    }
-    const c10::cuda::CUDAStreamGuard stream_guard(stream);
-    const auto mark_tail = c10::make_scope_exit([&] {
-      tail.capture = capture;
-      tail.stream = stream;
-      tail.event.record(stream);
+  WorkPtr submit_collective(Call call, std::vector<Request> requests) override {
+    return in_order(std::move(call), [&](Launch launch) {
+      for (const Request& request : requests) {
+        if (nccl_ && Nccl::takes(request.reduction())) {
+          request.perform(nccl_->ranks(), /*in_stages=*/true, [&](const Operation& operation, Reduction how) {
+            nccl_->run(operation, how, launch.timeout);
+          });
+        } else {
+          request.perform(engine_for(launch));
+        }
+      }
     });
-    gpu->use_stream(stream);
-    gpu->set_timeout(call.timeout);
-    body(*gpu);
-    if (!call.async) {
-      return nullptr;
+  }
+
+  WorkPtr post(std::span<const Errand> errands, std::chrono::milliseconds timeout) override {
+    const Call first = errands.front().call(timeout);
+    RECORD_FUNCTION(errands.size() > 1 ? "crossdock:coalesced" : first.title, first.for_profiler());
+    const c10::cuda::CUDAGuard device_guard(first.device);
+    const c10::DeviceIndex device = bind_current_device();
+    std::unique_lock lock(mail_mutex_);
+    if (!mail_) {
+      TORCH_CHECK(capture_of(c10::cuda::getCurrentCUDAStream()) == 0, gpu::kNeedsWarmUp);
+      mail_ = std::make_shared<CudaMail>(meeting_of_pairs(timeout), settings_, device);
     }
-    return c10::make_intrusive<CudaWork>(std::move(call), stream, gpu);
+    const auto mail = mail_;
+    lock.unlock();
+    return mail->post(errands, timeout);
   }
 
   // Like NCCL's barrier, this also covers the current stream.
   std::function<void()> marker() override {
     const std::scoped_lock lock(mutex_);
-    if (!own_stream_) {
+    if (device_ == kNoDevice) {
       return [] {};
     }
-    const auto current = c10::cuda::getCurrentCUDAStream(own_stream_->device_index());
-    eager_tail_.event.block(current);
+    const auto current = c10::cuda::getCurrentCUDAStream(device_);
+    order_.follow(current, 0);
     auto event = std::make_shared<c10::cuda::CUDAEvent>();
     event->record(current);
     return [event] { event->synchronize(); };
   }
 
-  uint64_t peer_bytes_sent() override {
-    marker()();
-    const std::scoped_lock lock(mutex_);
-    const auto gpu = std::static_pointer_cast<gpu::Engine>(engine());
-    if (!gpu) {
-      return 0;
+  void finish(std::chrono::milliseconds timeout) override {
+    Queue::finish(timeout);
+    if (const auto mail = this->mail()) {
+      const c10::cuda::CUDAGuard device_guard(device_);
+      mail->finish();
     }
-    const c10::cuda::CUDAGuard device_guard(own_stream_->device());
-    gpu->use_stream(*own_stream_);
-    return gpu->peer_bytes_sent();
   }
 
-  void release() override {
+  Traffic traffic() override {
+    marker()();
     const std::scoped_lock lock(mutex_);
-    if (!own_stream_) {
-      return;
+    if (device_ == kNoDevice) {
+      return {};
     }
-    const c10::cuda::CUDAGuard device_guard(own_stream_->device());
+    const c10::cuda::CUDAGuard device_guard(device_);
+    const auto mail = this->mail();
+    Traffic total = mail ? mail->traffic() : Traffic{};
+    if (const auto gpu = std::static_pointer_cast<gpu::Engine>(engine())) {
+      gpu->use_stream(*own_stream_);
+      total.add(gpu->traffic());
+    }
+    return total;
+  }
+
+  void release(std::chrono::milliseconds /*timeout*/) override {
+    const std::scoped_lock lock(mutex_, mail_mutex_);
+    if (device_ == kNoDevice) {
+      return drop_engine();
+    }
+    const c10::cuda::CUDAGuard device_guard(device_);
     // The whole device, because a graph's replay may be using the window from any stream.
     cudaDeviceSynchronize();
+    mail_.reset();
+    nccl_.reset();
     drop_engine();
     own_stream_.reset();
-    eager_tail_ = {};
-    captured_tail_ = {};
+    order_ = {};
+    device_ = kNoDevice;
   }
 
  private:
-  std::shared_ptr<gpu::Engine> engine_for(const Call& call, c10::DeviceIndex device, bool capturing) {
-    if (auto existing = engine()) {
-      TORCH_CHECK_VALUE(device == own_stream_->device_index(), "this rank has used ", own_stream_->device(),
-                        " in the group, so it cannot use cuda:", int{device},
-                        " until crossdock.release(group)");
-      return std::static_pointer_cast<gpu::Engine>(std::move(existing));
+  struct Launch {
+    c10::cuda::CUDAStream stream;
+    std::chrono::milliseconds timeout;
+    bool captured;
+  };
+
+  // Runs `body` with the call's stream current, after the group's last call, since they share a window.
+  template <class Run>
+  WorkPtr in_order(Call call, const Run& body) {
+    RECORD_FUNCTION(call.title, call.for_profiler());
+    const std::scoped_lock lock(mutex_);
+    const c10::cuda::CUDAGuard device_guard(call.device);
+    const c10::DeviceIndex device = bind_current_device();
+    const auto current = c10::cuda::getCurrentCUDAStream();
+    const uint64_t capture = capture_of(current);
+    if (!own_stream_) {
+      refuse_capture(capture != 0);
+      nccl_ = Nccl::start_if_chosen(next_meeting(call.timeout), settings_, current.device());
+      own_stream_ = std::make_unique<c10::cuda::CUDAStream>(
+          c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device));
     }
+
+    const c10::cuda::CUDAStream stream = call.async ? *own_stream_ : current;
+    if (call.async) {
+      order_after(current, stream);
+    }
+    order_.follow(stream, capture);
+    const c10::cuda::CUDAStreamGuard stream_guard(stream);
+    try {
+      body(Launch{stream, call.timeout, capture != 0});
+    } catch (...) {
+      order_.lead(stream, capture);
+      throw;
+    }
+    const EventPtr& ended = order_.lead(stream, capture);
+    if (!call.async) {
+      return nullptr;
+    }
+    return c10::make_intrusive<CudaWork>(std::move(call), stream, ended, [weak = std::weak_ptr(engine())] {
+      if (const auto engine = weak.lock()) {
+        engine->monitor().check();
+      }
+    });
+  }
+
+  static void refuse_capture(bool capturing) {
     TORCH_CHECK(!capturing,
                 "a group's first CUDA operation cannot be captured in a graph; call "
                 "crossdock.reserve(group, device) first");
-    const auto stream = c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device);
-    auto made = make_engine(call.timeout, [&](const Meeting& meeting) {
-      return std::make_shared<gpu::Engine>(meeting, settings_, device, stream);
-    });
-    own_stream_ = std::make_unique<c10::cuda::CUDAStream>(stream);
-    return std::static_pointer_cast<gpu::Engine>(std::move(made));
   }
 
+  c10::DeviceIndex bind_current_device() {
+    const c10::DeviceIndex device = c10::cuda::current_device();
+    c10::DeviceIndex bound = kNoDevice;
+    TORCH_CHECK_VALUE(device_.compare_exchange_strong(bound, device) || bound == device,
+                      "this rank has used cuda:", int{bound},
+                      " in the group, so it cannot use cuda:", int{device},
+                      " until crossdock.release(group)");
+    return device;
+  }
+
+  gpu::Engine& engine_for(const Launch& launch) {
+    std::shared_ptr<Engine> current = engine();
+    if (!current) {
+      refuse_capture(launch.captured);
+      current = make_engine(launch.timeout, [&](const Meeting& meeting) {
+        return std::make_shared<gpu::Engine>(meeting, settings_, device_, *own_stream_);
+      });
+    }
+    auto& gpu = static_cast<gpu::Engine&>(*current);
+    gpu.use_stream(launch.stream);
+    gpu.set_timeout(launch.timeout);
+    return gpu;
+  }
+
+  std::shared_ptr<CudaMail> mail() {
+    const std::scoped_lock lock(mail_mutex_);
+    return mail_;
+  }
+
+  std::atomic<c10::DeviceIndex> device_ = kNoDevice;
   std::mutex mutex_;
-  std::unique_ptr<c10::cuda::CUDAStream> own_stream_;  // exists while the engine does
-  Tail eager_tail_;
-  Tail captured_tail_;
+  std::unique_ptr<c10::cuda::CUDAStream> own_stream_;  // exists once the ranks have chosen about NCCL
+  std::unique_ptr<Nccl> nccl_;
+  CudaOrder order_;
+  std::mutex mail_mutex_;
+  std::shared_ptr<CudaMail> mail_;
 };
 
 }  // namespace

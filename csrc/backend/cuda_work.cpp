@@ -5,14 +5,13 @@
 
 namespace crossdock {
 
-CudaWork::CudaWork(Call call, c10::cuda::CUDAStream stream, std::weak_ptr<Engine> engine)
+CudaWork::CudaWork(Call call, c10::cuda::CUDAStream stream, EventPtr ended, std::function<void()> check)
     : Work(-1, call.type),
       inputs_(std::move(call.inputs)),
       results_(std::move(call.results)),
       stream_(stream),
-      engine_(std::move(engine)) {
-  ended_.record(stream_);
-}
+      ended_(std::move(ended)),
+      check_(std::move(check)) {}
 
 CudaWork::~CudaWork() {
   if (!awaited_) {
@@ -23,34 +22,34 @@ CudaWork::~CudaWork() {
 // The allocator ignores the stream that a tensor was made on, which is the usual one to wait, so
 // there this delays no reuse.
 void CudaWork::hand_tensors_to(c10::cuda::CUDAStream stream) {
+  auto record = [&](const at::Tensor& tensor) {
+    c10::cuda::CUDACachingAllocator::recordStream(tensor.storage().data_ptr(), stream);
+  };
   for (const auto* tensors : {&inputs_, &results_}) {
     for (const at::Tensor& tensor : *tensors) {
-      c10::cuda::CUDACachingAllocator::recordStream(tensor.storage().data_ptr(), stream);
+      if (tensor.is_sparse()) {
+        record(tensor._indices());
+      }
+      record(tensor.is_sparse() ? tensor._values() : tensor);
     }
   }
   inputs_.clear();
 }
 
-void CudaWork::check() const {
-  if (const auto engine = engine_.lock()) {
-    engine->monitor().check();
-  }
-}
-
 std::exception_ptr CudaWork::exception() const {
   try {
-    check();
+    check_();
   } catch (const Error&) {
     return std::current_exception();
   }
   return nullptr;
 }
 
-bool CudaWork::isCompleted() { return ended_.query(); }
+bool CudaWork::isCompleted() { return ended_->query(); }
 
 void CudaWork::synchronize() {
   const auto current = c10::cuda::getCurrentCUDAStream(stream_.device_index());
-  ended_.block(current);
+  ended_->block(current);
   {
     const std::scoped_lock lock(mutex_);
     awaited_ = true;
@@ -63,12 +62,11 @@ bool CudaWork::wait(std::chrono::milliseconds timeout) {
   const auto deadline = Clock::now() + timeout;
   for (Backoff backoff; timeout > kNoTimeout && !isCompleted(); backoff.pause()) {
     if (Clock::now() > deadline) {
-      throw Error(text("crossdock: the operation did not end within the ", timeout.count(),
-                       " ms given to wait(); it is still running"));
+      throw still_running(timeout);
     }
   }
   synchronize();
-  check();
+  check_();
   return true;
 }
 

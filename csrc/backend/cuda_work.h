@@ -1,16 +1,15 @@
 #pragma once
 
-#include <c10/cuda/CUDAEvent.h>
-#include <c10/cuda/CUDAStream.h>
-
+#include "backend/cuda_order.h"
 #include "backend/queue.h"
 
 namespace crossdock {
 
-// An async call that has been launched on the group's own stream.
+// An async call that has been launched on one of the group's own streams.
 class CudaWork : public c10d::Work {
  public:
-  CudaWork(Call call, c10::cuda::CUDAStream stream, std::weak_ptr<Engine> engine);
+  // `check` throws if the call is known to have failed.
+  CudaWork(Call call, c10::cuda::CUDAStream stream, EventPtr ended, std::function<void()> check);
   ~CudaWork() override;
 
   bool isCompleted() override;
@@ -27,13 +26,12 @@ class CudaWork : public c10d::Work {
 
  private:
   void hand_tensors_to(c10::cuda::CUDAStream stream);
-  void check() const;
 
   std::vector<at::Tensor> inputs_;
   std::vector<at::Tensor> results_;
   c10::cuda::CUDAStream stream_;
-  c10::cuda::CUDAEvent ended_;
-  std::weak_ptr<Engine> engine_;
+  EventPtr ended_;
+  std::function<void()> check_;
   bool awaited_ = false;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };

@@ -64,7 +64,7 @@ void bind_backend(py::module_& module) {
       .def(
           "stats",
           [](Backend& backend) {
-            const Backend::Stats stats = backend.stats();
+            const Traffic stats = backend.stats();
             return std::tuple(stats.window_bytes, stats.peer_bytes_sent, stats.network_bytes_sent,
                               stats.network);
           },

@@ -2,33 +2,69 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "backend/request.h"
+#include "backend/torch_store.h"
+
 namespace crossdock {
+
+Call Errand::call(std::chrono::milliseconds timeout) const {
+  Call call{"crossdock:send", c10d::OpType::SEND, tensor.device(), true, timeout, {tensor}, {tensor}};
+  if (!sends) {
+    call.title = peer == kAnyone ? "crossdock:recvAnySource" : "crossdock:recv";
+    call.type = peer == kAnyone ? c10d::OpType::RECVANYSOURCE : c10d::OpType::RECV;
+  }
+  return call;
+}
+
+Envelope Errand::envelope() const { return Envelope::of(tensor.nbytes(), dtype_of(tensor), tag); }
 
 Queue::Queue(Meeting meeting, Settings settings)
     : settings_(std::move(settings)), meeting_(std::move(meeting)) {}
+
+WorkPtr Queue::submit_collective(Call call, std::vector<Request> requests) {
+  return submit(std::move(call), [requests = std::move(requests)](Engine& engine) {
+    for (const Request& request : requests) {
+      request.perform(engine);
+    }
+  });
+}
+
+void Queue::finish(std::chrono::milliseconds /*timeout*/) {
+  marker()();
+  // A kernel may end before the proxy has sent its data.
+  if (const auto current = engine(); current && current->monitor().port() != nullptr) {
+    current->monitor().port()->drain();
+  }
+}
 
 std::shared_ptr<Engine> Queue::engine() const {
   const std::scoped_lock lock(engine_mutex_);
   return engine_;
 }
 
-std::shared_ptr<Engine> Queue::make_engine(std::chrono::milliseconds timeout, const MakeEngine& make) {
+Meeting Queue::next_meeting(std::chrono::milliseconds timeout) {
   Meeting meeting = meeting_;
   meeting.key += text("/", meetings_++);
   meeting.timeout = timeout;
-  meeting.aborted = [this] { return aborted_.load(); };
-  std::shared_ptr<Engine> made = make(meeting);
-  {
-    const std::scoped_lock lock(engine_mutex_);
-    engine_ = made;
-  }
-  if (aborted_) {
-    abort();
-  }
+  return meeting;
+}
+
+Meeting Queue::meeting_of_pairs(std::chrono::milliseconds timeout) const {
+  Meeting meeting = TorchStore::on_own_connection(meeting_);
+  meeting.key += text("/pairs/", releases_.load());
+  meeting.timeout = timeout;
+  return meeting;
+}
+
+std::shared_ptr<Engine> Queue::make_engine(std::chrono::milliseconds timeout, const MakeEngine& make) {
+  std::shared_ptr<Engine> made = make(next_meeting(timeout));
+  const std::scoped_lock lock(engine_mutex_);
+  engine_ = made;
   return made;
 }
 
 void Queue::drop_engine() {
+  ++releases_;
   // Destroyed after the lock is gone: freeing GPU memory can wait for other groups' kernels.
   std::shared_ptr<Engine> dropped;
   const std::scoped_lock lock(engine_mutex_);
@@ -39,27 +75,18 @@ void Queue::check() const {
   if (const auto current = engine()) {
     current->monitor().check();
   }
-  if (aborted_) {
-    throw abort_error();
-  }
-}
-
-void Queue::abort() {
-  aborted_ = true;
-  if (const auto current = engine()) {
-    current->monitor().fail(abort_error());
-  }
-}
-
-Error Queue::abort_error() const {
-  const Roster& roster = meeting_.roster;
-  return roster.error(text(roster.describe({roster.rank}), " aborted the group"), {roster.rank});
+  meeting_.alarm->check();
 }
 
 void forget_in_flight(c10d::Work& work) {
   if (c10d::allow_inflight_collective_as_graph_input()) {
     c10d::unregister_work(WorkPtr::unsafe_reclaim_from_nonowning(&work));
   }
+}
+
+Error still_running(std::chrono::milliseconds timeout) {
+  return Error(text("crossdock: the operation did not end within the ", timeout.count(),
+                    " ms given to wait(); it is still running"));
 }
 
 #ifndef CROSSDOCK_WITH_CUDA

@@ -11,6 +11,8 @@
 
 namespace crossdock {
 
+class Request;
+
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 // One call of the user's.
@@ -22,10 +24,25 @@ struct Call {
   std::chrono::milliseconds timeout;
   std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> results;
+
+  [[nodiscard]] std::vector<c10::IValue> for_profiler() const { return {inputs.begin(), inputs.end()}; }
 };
 
 // What a call does. It may run jobs and use PyTorch.
 using Body = std::function<void(Engine&)>;
+
+// One send or recv of the user's.
+struct Errand {
+  static constexpr int kAnyone = -1;
+
+  bool sends;
+  int peer;
+  int tag;
+  at::Tensor tensor;
+
+  [[nodiscard]] Call call(std::chrono::milliseconds timeout) const;
+  [[nodiscard]] Envelope envelope() const;
+};
 
 // Keeps a group's calls on one kind of device in order, and makes their engine when first needed.
 class Queue {
@@ -33,37 +50,44 @@ class Queue {
   Queue(Meeting meeting, Settings settings);
   virtual ~Queue() = default;
 
-  // Returns no Work for a call that is not async: it has ended, or is on the current stream.
+  // These return no Work for a call that is not async: it has ended, or is on the current stream.
   virtual WorkPtr submit(Call call, Body body) = 0;
+  virtual WorkPtr submit_collective(Call call, std::vector<Request> requests);
 
-  // Returns a function that blocks until the calls so far have ended.
+  // Outside that order. Only CUDA's takes several at once.
+  virtual WorkPtr post(std::span<const Errand> errands, std::chrono::milliseconds timeout) = 0;
+
+  // Returns a function that blocks until the calls so far have ended, sends and recvs aside.
   virtual std::function<void()> marker() = 0;
 
-  virtual uint64_t peer_bytes_sent() = 0;
+  // Blocks until the calls so far have ended and their data has left, but for recvs on the CPU.
+  virtual void finish(std::chrono::milliseconds timeout);
 
-  // Waits for the calls so far, and frees the window.
-  virtual void release() = 0;
+  virtual Traffic traffic() = 0;
+
+  // Waits like finish, and frees the windows.
+  virtual void release(std::chrono::milliseconds timeout) = 0;
 
   // These may be called from any thread at any time.
   [[nodiscard]] std::shared_ptr<Engine> engine() const;
   void check() const;
-  void abort();
 
  protected:
   using MakeEngine = std::function<std::shared_ptr<Engine>(const Meeting&)>;
 
   // Collective. Only from the call whose turn it is.
+  Meeting next_meeting(std::chrono::milliseconds timeout);
   std::shared_ptr<Engine> make_engine(std::chrono::milliseconds timeout, const MakeEngine& make);
+  // Where pairs meet, until the next release.
+  [[nodiscard]] Meeting meeting_of_pairs(std::chrono::milliseconds timeout) const;
   void drop_engine();
 
   const Settings settings_;
 
  private:
-  [[nodiscard]] Error abort_error() const;
-
   const Meeting meeting_;
   int meetings_ = 0;
-  std::atomic<bool> aborted_ = false;
+  std::atomic<int> releases_ = 0;
   mutable std::mutex engine_mutex_;
   std::shared_ptr<Engine> engine_;
 };
@@ -74,5 +98,8 @@ std::unique_ptr<Queue> make_cuda_queue(Meeting meeting, const Settings& settings
 
 // What Work::synchronize owes PyTorch's functional collectives.
 void forget_in_flight(c10d::Work& work);
+
+// For a Work that outlasts the timeout given to its wait().
+Error still_running(std::chrono::milliseconds timeout);
 
 }  // namespace crossdock

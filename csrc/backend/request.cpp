@@ -24,7 +24,7 @@ bool overlap(Span a, Span b) {
 }  // namespace
 
 Side Side::whole(const at::Tensor& tensor, int only) {
-  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, "crossdock takes dense tensors, not ", tensor.layout());
+  check_strided(tensor);
   Side side;
   side.tensors_ = {tensor};
   side.bytes_ = tensor.nbytes();
@@ -121,7 +121,7 @@ Request::Request(Signature signature, Side sent, Side received, int rank, const 
   signature_.dtype = dtype_of(first);
   if (op != nullptr) {
     signature_.op = translate(*op);
-    reduction_ = reduction_for(signature_.op, first);
+    arithmetic_ = Arithmetic(signature_.op, first.scalar_type());
     if (op->op_ == c10d::ReduceOp::PREMUL_SUM) {
       factor_ = c10::static_intrusive_pointer_cast<c10d::NCCLPreMulSumSupplement>(op->supplement_);
       TORCH_CHECK_TYPE(factor_ && first.is_floating_point(),
@@ -149,7 +149,7 @@ bool Request::results_overwrite_inputs(const Operation& operation, int ranks) co
       const Span result = operation.received[writer];
       const Span input = operation.sent[reader];
       const bool in_place = operation.received[rank_].bytes > 0 && result.data == own && input.data == own &&
-                            operation.sent[rank_].data == own && (reduction_.is_copy() || reader == rank_);
+                            operation.sent[rank_].data == own && (reduction().is_copy() || reader == rank_);
       if (!in_place && overlap(result, input)) {
         return true;
       }
@@ -158,31 +158,41 @@ bool Request::results_overwrite_inputs(const Operation& operation, int ranks) co
   return false;
 }
 
+at::Tensor Request::scaled(const at::Tensor& tensor) const {
+  if (!factor_) {
+    return tensor;
+  }
+  // PyTorch has no arithmetic on 8-bit floats.
+  const at::Tensor wide = tensor.itemsize() == 1 ? tensor.to(at::kFloat) : tensor;
+  const at::Tensor& factor = factor_->tensor_factor;
+  return (factor.defined() ? wide.mul(factor.reshape({})) : wide.mul(factor_->double_factor))
+      .to(tensor.dtype());
+}
+
 void Request::perform(Engine& engine) const {
-  // Collectives are invisible to autograd, and may write to tensors made in inference mode.
+  const Geometry& geometry = engine.geometry();
+  perform(geometry.ranks(), geometry.atlas != nullptr, [&](const Operation& operation, Reduction reduction) {
+    engine.run(operation, choose_algorithm(geometry, operation, reduction));
+  });
+}
+
+void Request::perform(int ranks, bool in_stages,
+                      c10::function_ref<void(const Operation&, Reduction)> carry) const {
+  // Collectives are invisible to autograd.
   const c10::InferenceMode inference;
-  const int ranks = engine.geometry().ranks();
-  // A host's sum of integers may not fit their own type where their average does.
-  const bool widens = engine.geometry().atlas != nullptr && reduction_.op == ReduceOp::kAverage &&
-                      c10::isIntegralType(example().scalar_type(), /*includeBool=*/false);
-  const at::ScalarType dtype = widens ? at::kLong : example().scalar_type();
+  const Arithmetic arithmetic = in_stages ? arithmetic_.in_stages() : arithmetic_;
   std::vector<at::Tensor> inputs;
   for (const at::Tensor& tensor : sent_.tensors()) {
-    if (!factor_) {
-      inputs.push_back(dense(widens ? tensor.to(dtype) : tensor));
-    } else if (factor_->tensor_factor.defined()) {
-      inputs.push_back(dense(tensor.mul(factor_->tensor_factor.reshape({})).to(tensor.dtype())));
-    } else {
-      inputs.push_back(dense(tensor.mul(factor_->double_factor)));
-    }
+    inputs.push_back(dense(arithmetic.widen(scaled(tensor))));
   }
   std::vector<at::Tensor> results;
   for (const at::Tensor& tensor : received_.tensors()) {
     if (inputs.size() == 1 && tensor.is_same(sent_.tensors()[0]) && signature_.kind != Kind::kAllToAll) {
       results.push_back(inputs[0]);
     } else {
-      results.push_back(
-          is_dense(tensor) && !widens ? tensor : at::empty(tensor.sizes(), tensor.options().dtype(dtype)));
+      results.push_back(arithmetic.converts()
+                            ? at::empty(tensor.sizes(), tensor.options().dtype(arithmetic.carrier()))
+                            : dense_like(tensor));
     }
   }
 
@@ -195,13 +205,9 @@ void Request::perform(Engine& engine) const {
     }
     operation.sent = sent_.spans(inputs, sent_table);
   }
-  engine.run(operation, choose_algorithm(engine.geometry(), operation,
-                                         widens ? Reduction{DType::kInt64, ReduceOp::kAverage} : reduction_));
-
+  carry(operation, arithmetic.reduction());
   for (size_t i = 0; i < results.size(); ++i) {
-    if (!results[i].is_same(received_.tensors()[i])) {
-      received_.tensors()[i].copy_(results[i]);
-    }
+    copy_back(received_.tensors()[i], arithmetic.narrow(results[i]));
   }
 }
 

@@ -1,6 +1,8 @@
 // A collective in terms of tensors, and how it is checked and carried out.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "algorithms/engine.h"
@@ -44,16 +46,21 @@ class Request {
   [[nodiscard]] const Side& received() const { return received_; }
   [[nodiscard]] const at::Tensor& example() const;
 
+  [[nodiscard]] Reduction reduction() const { return arithmetic_.reduction(); }
+
+  // Has `carry` run the operation on dense stand-ins. `in_stages`: it reduces partial results.
+  void perform(int ranks, bool in_stages, c10::function_ref<void(const Operation&, Reduction)> carry) const;
   void perform(Engine& engine) const;
 
  private:
+  [[nodiscard]] at::Tensor scaled(const at::Tensor& tensor) const;
   [[nodiscard]] bool results_overwrite_inputs(const Operation& operation, int ranks) const;
 
   Signature signature_;
   Side sent_;
   Side received_;
   int rank_;
-  Reduction reduction_;
+  Arithmetic arithmetic_;
   c10::intrusive_ptr<c10d::NCCLPreMulSumSupplement> factor_;
 };
 

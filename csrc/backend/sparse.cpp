@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "backend/request.h"
 
@@ -46,8 +47,10 @@ void sum_sparse(Engine& engine, const at::Tensor& tensor) {
 
   std::vector<int64_t> header{mine._nnz(), mine.sparse_dim()};
   header.insert(header.end(), mine.sizes().begin(), mine.sizes().end());
-  const at::Tensor headers =
-      gather_rows(engine, at::tensor(header).unsqueeze(0), std::vector<int64_t>(roster.size(), 1));
+  const at::Tensor headers = gather_rows(engine, at::tensor(header).unsqueeze(0).to(tensor.device()),
+                                         std::vector<int64_t>(roster.size(), 1))
+                                 .cpu();
+  engine.monitor().check();
   check_shapes(roster, headers.slice(1, 1));
   std::vector<int64_t> counts(roster.size());
   for (int rank = 0; rank < roster.size(); ++rank) {
@@ -56,6 +59,12 @@ void sum_sparse(Engine& engine, const at::Tensor& tensor) {
 
   const at::Tensor indices = gather_rows(engine, mine._indices().t(), counts).t();
   const at::Tensor values = gather_rows(engine, mine._values(), counts);
+  // Indices that a failed kernel left must not be used.
+  if (tensor.is_cuda()) {
+    const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+    cuda.synchronizeStream(cuda.getStream(tensor.device()));
+    engine.monitor().check();
+  }
   tensor.copy_(at::_sparse_coo_tensor_unsafe(indices, values, mine.sizes(), mine.options()).coalesce());
 }
 

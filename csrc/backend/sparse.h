@@ -6,7 +6,7 @@
 
 namespace crossdock {
 
-// Replaces a sparse COO tensor on the CPU with the coalesced sum of all ranks'.
+// Replaces a sparse COO tensor with the coalesced sum of all ranks'.
 void sum_sparse(Engine& engine, const at::Tensor& tensor);
 
 }  // namespace crossdock

@@ -53,13 +53,17 @@ const char* name(Kind kind) {
 }
 
 const char* name(DType dtype) {
-  return look_up(dtype,
-                 std::array{"another dtype", "float64", "float32", "float16", "bfloat16", "int8", "uint8",
-                            "int16", "int32", "int64", "bool", "complex32", "complex64", "complex128"});
+  return look_up(dtype, std::array{"another dtype", "float64", "float32", "float16", "bfloat16", "int8",
+                                   "uint8", "int16", "int32", "int64", "bool", "complex32", "complex64",
+                                   "complex128", "float8_e4m3fn", "float8_e5m2"});
 }
 
 const char* name(ReduceOp op) {
   return look_up(op, std::array{"none", "sum", "avg", "product", "min", "max", "band", "bor", "bxor"});
+}
+
+std::string describe(const Envelope& envelope) {
+  return text("(", name(envelope.dtype()), ", ", envelope.bytes, " bytes, tag ", envelope.tag(), ")");
 }
 
 std::string describe(const Signature& signature) {

@@ -40,6 +40,8 @@ enum class DType : uint8_t {
   kComplex32,
   kComplex64,
   kComplex128,
+  kFloat8E4M3,
+  kFloat8E5M2,
 };
 
 enum class ReduceOp : uint8_t { kNone, kSum, kAverage, kProduct, kMin, kMax, kAnd, kOr, kXor };
@@ -73,6 +75,19 @@ constexpr Fingerprint pack(const Signature& s) {
           s.elements, field(s.experts, 0) | field(s.top_k, 16) | field(s.routing & 0xffffff, 24), 0};
 }
 
+// What a send and its recv must agree on.
+struct Envelope {
+  uint64_t bytes;
+  uint64_t label;
+
+  static constexpr Envelope of(uint64_t bytes, DType dtype, int32_t tag) {
+    return {bytes, (static_cast<uint64_t>(dtype) << 32) | static_cast<uint32_t>(tag)};
+  }
+  [[nodiscard]] constexpr DType dtype() const { return static_cast<DType>(label >> 32); }
+  [[nodiscard]] constexpr int32_t tag() const { return static_cast<int32_t>(label); }
+  constexpr bool operator==(const Envelope&) const = default;
+};
+
 Signature unpack(const Fingerprint& words);
 
 const char* name(Kind kind);
@@ -81,5 +96,7 @@ const char* name(ReduceOp op);
 
 // For example "all_reduce(float32, 1024 elements, sum)".
 std::string describe(const Signature& signature);
+// For example "(float32, 4096 bytes, tag 0)".
+std::string describe(const Envelope& envelope);
 
 }  // namespace crossdock

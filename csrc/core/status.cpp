@@ -31,20 +31,55 @@ Error explain_timeout(const Fault& fault, const Roster& roster, const std::strin
                       late);
 }
 
+std::vector<int> awaited_by(const Fault& fault, const Roster& roster) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    if (fault.peer < 0 ? rank != roster.rank || roster.size() == 1 : rank == fault.peer) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+Error explain_mail_mismatch(const Fault& fault, const Roster& roster) {
+  const Mail& mail = fault.mail;
+  const bool out_of_turn = mail.expected.tag() != mail.found.tag();
+  return roster.error(text("ranks disagree on a message: ", roster.describe({roster.rank}), " called recv",
+                           describe(mail.expected), ", but ", roster.describe({fault.peer}), " called send",
+                           describe(mail.found), out_of_turn ? "; on CUDA, tags must match in order" : ""),
+                      {lesser(roster.rank, fault.peer), greater(roster.rank, fault.peer)});
+}
+
+Error explain_mail_timeout(const Fault& fault, const Roster& roster, const std::string& what) {
+  const char* hint =
+      fault.mail.kind == Mail::Kind::kSend
+          ? "; a long send waits for its recv, so exchange with isend or batch_isend_irecv"
+          : "; the first use of any PyTorch kernel after an irecv blocks until that has ended, "
+            "so exchange with batch_isend_irecv";
+  const std::vector<int> late = awaited_by(fault, roster);
+  return roster.error(text(roster.describe(late), " did not answer ", what, " within the timeout of ",
+                           static_cast<double>(fault.timeout_ns) / 1e9, " s", fault.mail.on_gpu ? hint : ""),
+                      late);
+}
+
 }  // namespace
 
 Error explain(const Fault& fault, const Roster& roster) {
+  const bool is_mail = fault.mail.kind != Mail::Kind::kNone;
   const std::string where = text("operation ", fault.sequence);
-  const std::string what = text(where, ", ", describe(unpack(fault.expected)), ",");
+  const std::string what = is_mail
+                               ? text(fault.mail.kind == Mail::Kind::kSend ? "send" : "recv",
+                                      describe(fault.mail.expected), " of ", roster.describe({roster.rank}))
+                               : text(where, ", ", describe(unpack(fault.expected)), ",");
   switch (fault.cause) {
     case Cause::kMismatch:
-      return explain_mismatch(fault, roster, where);
+      return is_mail ? explain_mail_mismatch(fault, roster) : explain_mismatch(fault, roster, where);
     case Cause::kTimeout:
-      return explain_timeout(fault, roster, what);
+      return is_mail ? explain_mail_timeout(fault, roster, what) : explain_timeout(fault, roster, what);
     case Cause::kDeparted:
-      return roster.error(
-          text(roster.describe({fault.peer}), " exited or left the group while ", what, " needed it"),
-          {fault.peer});
+      return roster.error(text(roster.describe(awaited_by(fault, roster)), " exited or left the group while ",
+                               what, " needed it"),
+                          awaited_by(fault, roster));
     case Cause::kOverlap:
       return roster.error(text(what, " ran on ", roster.describe({roster.rank}),
                                " while another operation of the group was running; order a CUDA "

@@ -11,10 +11,21 @@ namespace crossdock {
 
 enum class Cause : uint32_t { kNone, kAborted, kMismatch, kDeparted, kTimeout, kOverlap };
 
+// The send or recv that gave up.
+struct Mail {
+  enum class Kind : uint8_t { kNone, kSend, kRecv };
+
+  Kind kind;
+  bool on_gpu;
+  Envelope expected;
+  Envelope found;
+};
+
 // Why an operation gave up.
 struct Fault {
   Cause cause;
-  int32_t peer;
+  int32_t peer;  // negative for a recv from anyone
+  Mail mail;
   uint64_t sequence;
   uint64_t timeout_ns;
   Fingerprint expected;

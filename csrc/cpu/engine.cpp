@@ -7,16 +7,8 @@
 namespace crossdock::cpu {
 namespace {
 
-// Results larger than this would only push the windows out of the cache.
-constexpr uint64_t kStreamingBytes = 8 * kMiB;
-
 // Slots that are worth a system call, and few enough to stay in the cache.
 constexpr Allowance kFarLanes{.slot = 128 * kKiB, .held = 6 * kMiB, .lead = 3 * kMiB};
-
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
-}
 
 Geometry geometry_for(uint64_t window_bytes, int ranks, const Settings& settings) {
   // Beyond a few cache lines, packets cost more than the flag that they save.
@@ -44,6 +36,11 @@ void await_shipments(Executor& ex) {
 }
 
 }  // namespace
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
 
 Engine::Engine(const Meeting& meeting, const Settings& settings) {
   Mesh mesh(meeting);

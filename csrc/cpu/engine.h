@@ -6,6 +6,8 @@
 
 namespace crossdock::cpu {
 
+int usable_cores();
+
 // Runs jobs on the calling thread, through windows in shared memory.
 class Engine : public crossdock::Engine {
  public:

@@ -9,6 +9,9 @@
 
 namespace crossdock::cpu {
 
+// Results larger than this would only push the windows out of the cache.
+inline constexpr uint64_t kStreamingBytes = 8 * kMiB;
+
 // A thread's own memory, kept between operations.
 struct Workspace {
   Batch batch;
@@ -46,6 +49,8 @@ class Executor : public ExecutorBase {
       store_flag(*window<uint64_t>(peers.at(i, ranks()), offset), value);
     }
   }
+
+  static void signal_word(uint64_t& word, uint64_t value) { store_flag(word, value); }
 
   void copy(std::byte* to, const std::byte* from, uint32_t bytes, Flow flow) const {
     if (bytes == 0) {

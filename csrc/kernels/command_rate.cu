@@ -49,7 +49,7 @@ double commands_per_second() {
   Port port({.window = {memory, memory->data()}, .commands = queue}, std::make_unique<NullWire>());
   const Station station{memory->data(), progress.get(), status.get(), {}, 0, 0, {.commands = queue.get()}};
   const Context context = make_context(station, {}, std::chrono::seconds(10), 1, Ending::kReport);
-  port.kernels()->captured = 1;
+  *port.graphs() = 1;
 
   // The first run loads the kernel.
   Clock::duration elapsed{};

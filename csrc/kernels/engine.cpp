@@ -35,20 +35,31 @@ std::string pci_path(int device) {
 }
 
 // Has the proxy poll for as long as the graph that `stream` is captured in, or an instance of it, lasts.
-void poll_while_graph_lasts(cudaStream_t stream, const std::shared_ptr<Port::Kernels>& kernels) {
-  using Kept = std::shared_ptr<Port::Kernels>;
+void poll_while_graph_lasts(cudaStream_t stream, const std::shared_ptr<std::atomic<int>>& graphs) {
+  using Kept = std::shared_ptr<std::atomic<int>>;
   cudaStreamCaptureStatus status{};
   cudaGraph_t graph = nullptr;
   CROSSDOCK_CUDA_CALL(cudaStreamGetCaptureInfo, stream, &status, nullptr, &graph);
-  auto forget = [](void* pointer) { --(*std::unique_ptr<Kept>(static_cast<Kept*>(pointer)))->captured; };
+  auto forget = [](void* pointer) { --**std::unique_ptr<Kept>(static_cast<Kept*>(pointer)); };
   cudaUserObject_t object = nullptr;
-  CROSSDOCK_CUDA_CALL(cudaUserObjectCreate, &object, new Kept(kernels), forget, 1,
+  CROSSDOCK_CUDA_CALL(cudaUserObjectCreate, &object, new Kept(graphs), forget, 1,
                       cudaUserObjectNoDestructorSync);
-  ++kernels->captured;
+  ++*graphs;
   CROSSDOCK_CUDA_CALL(cudaGraphRetainUserObject, graph, object, 1, cudaGraphUserObjectMove);
 }
 
 }  // namespace
+
+void alert_proxy(CommandQueue& commands, Port* port, int track, const Context& context, cudaStream_t stream) {
+  if (!context.far.captured) {
+    store_flag(commands.launched[track], context.launch);
+  } else if (port != nullptr) {
+    poll_while_graph_lasts(stream, port->graphs());
+  }
+  if (port != nullptr) {
+    port->doorbell().ring();
+  }
+}
 
 Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cudaStream_t stream)
     : stream_(stream), ending_(settings.on_error == OnError::kExit ? Ending::kHold : Ending::kPoison) {
@@ -86,7 +97,7 @@ Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cud
     const Descriptor dma_buf = export_dma_buf(mine, bytes);
     // try_gpu_windows has left the same fresh word at the start of every window.
     auto landed = [&] {
-      std::array<uint64_t, (Port::kProbeOffset / sizeof(uint64_t)) + 1> words{};
+      std::array<uint64_t, (kProbeOffset / sizeof(uint64_t)) + 1> words{};
       copy_and_wait(words.data(), mine, sizeof words, stream_);
       return words.front() == words.back();
     };
@@ -166,20 +177,14 @@ void Engine::run(const Operation& operation, const Job& job) {
   Span* table = tables_.get();
   for (Spans* spans : {&context.sent, &context.received}) {
     if (spans->table != nullptr) {
-      upload(table, spans->table, geometry_.ranks(), stream_);
+      upload(table, std::as_bytes(std::span(spans->table, geometry_.ranks())), stream_);
       spans->table = table;
       table += kMaxRanks;
     }
   }
-  // Before the launch, which under CUDA_LAUNCH_BLOCKING returns only when the kernel has ended.
   if (port != nullptr) {
     context.far.captured = captured;
-    if (captured) {
-      poll_while_graph_lasts(stream_, port->kernels());
-    } else {
-      port->kernels()->last_launch = context.launch;
-    }
-    port->doorbell().ring();
+    alert_proxy(*port->commands(), port, 0, context, stream_);
   }
   launch(context, job, grid_, stream_);
   if (host_waits) {

@@ -6,6 +6,10 @@
 
 namespace crossdock::gpu {
 
+// Before a launch that posts commands, because under CUDA_LAUNCH_BLOCKING that returns only when the kernel
+// has ended. A port that is yet to be made will look at `commands` first.
+void alert_proxy(CommandQueue& commands, Port* port, int track, const Context& context, cudaStream_t stream);
+
 // Runs jobs as kernels on one GPU, which must be current in every call.
 class Engine : public crossdock::Engine {
  public:
@@ -17,6 +21,7 @@ class Engine : public crossdock::Engine {
 
   void run(const Operation& operation, const Job& job) override;
   uint64_t peer_bytes_sent() override;
+  [[nodiscard]] int sms() const { return grid_.sms; }
 
  private:
   void allocate_private_memory(uint64_t first_sequence);

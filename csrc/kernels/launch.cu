@@ -1,34 +1,15 @@
 #include <algorithm>
+#include <cstring>
 
 #include "algorithms/run.h"
 #include "kernels/block.cuh"
+#include "kernels/ending.cuh"
 #include "kernels/launch.h"
 #include "kernels/team.cuh"
 #include "transport/cuda_calls.h"
 
 namespace crossdock::gpu {
 namespace {
-
-// The host ends the process within milliseconds. This is for a host that cannot.
-constexpr uint64_t kLongestHoldNanoseconds = 60'000'000'000;
-
-template <class Algorithm>
-__device__ __noinline__ void end_in_failure(const Context& context, const Algorithm& job) {
-  if (context.ending == Ending::kPoison) {
-    // All ones is NaN in every floating-point type.
-    job.for_each_result(context, [](Span span) {
-      for (uint64_t at = threadIdx.x; at < span.bytes; at += blockDim.x) {
-        span.data[at] = std::byte{0xff};
-      }
-    });
-  } else if (context.ending == Ending::kHold && threadIdx.x == 0) {
-    store_flag(context.status->holding, 1);
-    for (const uint64_t since = ptx::nanoseconds(); ptx::nanoseconds() - since < kLongestHoldNanoseconds;) {
-      __nanosleep(1'000'000);
-    }
-    __trap();
-  }
-}
 
 // Every thread of the block. `entry` is thread 0's.
 template <class Algorithm>
@@ -46,10 +27,10 @@ __device__ __forceinline__ void conclude(const Context& context, const Algorithm
     store_flag(context.status->reported, context.launch);
   }
   if (kIsFar<Algorithm> && outcome != Outcome::kOthersRunning && !context.far.captured) {
-    store_flag(context.far.commands->finished, context.launch);
+    store_flag(context.far.commands->finished[0], context.launch);
   }
   if (__syncthreads_or(static_cast<int>(outcome == Outcome::kFailed)) != 0) {
-    end_in_failure(context, job);
+    end_in_failure(context, job, *context.status);
   }
 }
 
@@ -105,12 +86,10 @@ __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 
   conclude(context, job, entry, peer_bytes_sent);
 }
 
-struct SomeSpans {
-  std::array<Span, 64> spans;
-};
+using SomeWords = std::array<uint64_t, 256>;
 
-__global__ void upload_kernel(Span* to, const __grid_constant__ SomeSpans from) {
-  to[threadIdx.x] = from.spans[threadIdx.x];
+__global__ void upload_kernel(uint64_t* to, const __grid_constant__ SomeWords from) {
+  to[threadIdx.x] = from[threadIdx.x];
 }
 
 __global__ void probe_kernel(std::byte* first, uint64_t stride, uint64_t value) {
@@ -178,12 +157,13 @@ void launch(const Context& context, const Job& job, const Grid& grid, cudaStream
   check_cuda(cudaGetLastError(), "launching a kernel");
 }
 
-void upload(Span* to, const Span* from, int count, cudaStream_t stream) {
-  SomeSpans some;
-  for (int done = 0; done < count; done += some.spans.size()) {
-    const int now = lesser(count - done, some.spans.size());
-    std::copy_n(from + done, now, some.spans.begin());
-    upload_kernel<<<1, now, 0, stream>>>(to + done, some);
+void upload(void* to, std::span<const std::byte> from, cudaStream_t stream) {
+  SomeWords some;
+  for (size_t done = 0; done < from.size(); done += sizeof some) {
+    const size_t now = lesser(from.size() - done, sizeof some);
+    std::memcpy(some.data(), from.data() + done, now);
+    upload_kernel<<<1, now / sizeof(uint64_t), 0, stream>>>(
+        static_cast<uint64_t*>(to) + (done / sizeof(uint64_t)), some);
   }
 }
 

@@ -19,8 +19,8 @@ int load_kernels(const cudaDeviceProp& gpu);
 
 void launch(const Context& context, const Job& job, const Grid& grid, cudaStream_t stream);
 
-// Copies spans to the GPU in kernel arguments, which a CUDA graph captures by value.
-void upload(Span* to, const Span* from, int count, cudaStream_t stream);
+// Copies whole words to the GPU in kernel arguments, which a CUDA graph captures by value.
+void upload(void* to, std::span<const std::byte> from, cudaStream_t stream);
 
 // Stores `value` at `offset + 8 * rank` in every window.
 void launch_probe(std::byte* windows, uint64_t window_bytes, int ranks, int rank, uint64_t offset,

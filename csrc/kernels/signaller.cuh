@@ -25,15 +25,16 @@ class Signaller {
     }
   }
 
-  // One thread of a team, after a team barrier. `turn` counts the team's posts.
-  __device__ __forceinline__ void post(int team, uint32_t turn, Peers peers, uint32_t offset,
+  // One thread of a team, after a team barrier. `turn` counts the team's posts. `flag` is the one in the
+  // first half of the first window.
+  __device__ __forceinline__ void post(int team, uint32_t turn, Peers peers, std::byte* flag,
                                        uint64_t value) {
     Box& box = boxes_[(team * kBoxesPerTeam) + (turn % kBoxesPerTeam)];
     // Needs no deadline: the signaller waits for nobody.
     while (BlockRef<uint32_t>(box.count).load(cuda::memory_order_acquire) != 0) {
     }
     box.value = value;
-    box.offset = offset;
+    box.flag = flag;
     box.first = peers.first;
     BlockRef<uint32_t>(box.count).store(peers.count, cuda::memory_order_release);
   }
@@ -58,7 +59,8 @@ class Signaller {
         const Peers peers{box.first, static_cast<int>(count)};
 #pragma unroll 1
         for (int i = 0; i < peers.count; ++i) {
-          store_word(*ex.window<uint64_t>(peers.at(i, ex.ranks()), box.offset), box.value);
+          const uint64_t half = ex.context.layout.half(peers.at(i, ex.ranks()), ex.sequence);
+          store_word(*reinterpret_cast<uint64_t*>(box.flag + half), box.value);
         }
         BlockRef<uint32_t>(box.count).store(0, cuda::memory_order_release);
       }
@@ -70,7 +72,7 @@ class Signaller {
 
   struct Box {
     uint64_t value;
-    uint32_t offset;
+    std::byte* flag;
     int first;
     uint32_t count;  // zero: empty
   };

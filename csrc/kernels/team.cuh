@@ -56,11 +56,12 @@ class Team : public KernelExecutor {
   }
 
   __device__ __forceinline__ void signal(Peers peers, uint32_t offset, uint64_t value) {
-    sync();
-    // Lane 0 goes on to claim the next ticket meanwhile.
-    if (lane() == width() - 1) {
-      signaller_.post(Stage::team(), signals_++, peers, offset, value);
-    }
+    post(peers, context.windows + offset, value);
+  }
+
+  // For a context with no layout.
+  __device__ __forceinline__ void signal_word(uint64_t& word, uint64_t value) {
+    post({0, 1}, reinterpret_cast<std::byte*>(&word), value);
   }
 
   __device__ __forceinline__ void copy(std::byte* to, const std::byte* from, uint32_t bytes, Flow flow) {
@@ -97,6 +98,14 @@ class Team : public KernelExecutor {
   }
 
  private:
+  __device__ __forceinline__ void post(Peers peers, std::byte* flag, uint64_t value) {
+    sync();
+    // Lane 0 goes on to claim the next ticket meanwhile.
+    if (lane() == width() - 1) {
+      signaller_.post(Stage::team(), signals_++, peers, flag, value);
+    }
+  }
+
   Stage stage_;
   Signaller& signaller_;
   uint32_t first_ticket_;

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/portable.h"
+#include "core/atomics.h"
 
 namespace crossdock {
 
@@ -31,6 +31,9 @@ struct Cargo {
 
   static constexpr Cargo plain(uint32_t bytes) { return {.row_bytes = bytes, .mask = 1, .rows = 1}; }
 };
+
+// Where in a window the word lands that tests a new link.
+inline constexpr uint32_t kProbeOffset = 4096;
 
 // No command moves more.
 inline constexpr uint32_t kLongestCargo = kMiB;
@@ -60,8 +63,25 @@ struct CommandQueue {
   uint64_t settled;
   // Written by a CPU executor: what it waits for `settled` to reach.
   alignas(64) uint64_t awaited;
-  // Written by kernels: the last eager launch that has ended.
-  alignas(64) uint64_t finished;
+  // Eager launches: the last that has ended, which kernels write, and the last that was made. Kernels on
+  // one track end in order. A link's sends have the second.
+  alignas(64) std::array<uint64_t, 2> finished;
+  alignas(64) std::array<uint64_t, 2> launched;
 };
+
+// After all that the caller has seen written. The slot must be free.
+CROSSDOCK_SHARED void put_command(CommandQueue& queue, uint64_t number, int peer, const Notice& notice,
+                                  const Cargo& cargo) {
+  Command& command = queue.slots[number % CommandQueue::kSlots];
+  command.notice = notice;
+  command.from = cargo.from;
+  command.to = cargo.to;
+  command.row_bytes = cargo.row_bytes;
+  command.note_bytes = cargo.note_bytes;
+  command.mask = cargo.mask;
+  command.rows = cargo.rows;
+  command.peer = static_cast<uint16_t>(peer);
+  store_flag(command.ready, 1);
+}
 
 }  // namespace crossdock

@@ -143,7 +143,7 @@ std::vector<std::string> Mesh::meet(const std::string& address) {
   std::vector<std::string> places;
   for (const std::string& printed : collect_in_store(mine.print())) {
     const Card& card = cards.emplace_back(Card::parse(printed));
-    places.push_back(join({card.machine, card.host_id}));
+    places.push_back(meeting_.apart ? card.address : join({card.machine, card.host_id}));
     meeting_.roster.hosts.push_back(card.host_id.empty() ? card.host_name : card.host_id);
     one_machine_ = one_machine_ && card.machine == mine.machine;
   }
@@ -198,14 +198,15 @@ void Mesh::admit(const Descriptor& listener, const std::string& address) {
 
 void Mesh::wait_for(const std::function<std::vector<int>()>& missing) {
   for (Backoff backoff(/*crowded=*/true);; backoff.pause()) {
+    if (meeting_.abandoned()) {
+      deadline_ = Clock::now();
+    }
     const bool late = Clock::now() >= deadline_;
     const std::vector<int> ranks = missing();
     if (ranks.empty()) {
       return;
     }
-    if (meeting_.aborted()) {
-      throw roster().error("the group was aborted", {roster().rank});
-    }
+    alarm().check();
     if (late) {
       throw roster().error(
           text(roster().describe(ranks), " did not join the group's first operation within the timeout of ",

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/alarm.h"
 #include "core/atlas.h"
 #include "core/deadline.h"
 #include "core/roster.h"
@@ -33,7 +34,9 @@ struct Meeting {
   Roster roster;
   std::chrono::nanoseconds timeout;
   std::string host_id;  // ranks with different ids are on different hosts
-  std::function<bool()> aborted = [] { return false; };
+  std::shared_ptr<Alarm> alarm = std::make_shared<Alarm>();
+  std::function<bool()> abandoned = [] { return false; };  // brings the deadline forward to now
+  bool apart = false;                                      // every rank counts as a host of its own
 };
 
 // A failure of the set-up that every rank gets at the same step, so that all can try something else.
@@ -54,7 +57,8 @@ class Mesh {
   [[nodiscard]] bool is_one_machine() const { return one_machine_; }
   [[nodiscard]] std::string store_host() const { return meeting_.store->host(); }
   [[nodiscard]] Clock::duration time_left() const { return deadline_ - Clock::now(); }
-  [[nodiscard]] bool is_aborted() const { return meeting_.aborted(); }
+  [[nodiscard]] bool is_called_off() const { return alarm().is_raised() || meeting_.abandoned(); }
+  [[nodiscard]] Alarm& alarm() const { return *meeting_.alarm; }
 
   // On this host.
   [[nodiscard]] int seat() const { return atlas_->seat_of(roster().rank); }

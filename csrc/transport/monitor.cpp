@@ -39,17 +39,28 @@ Error parse(const std::string& printed) {
 
 }  // namespace
 
+void end_process(const Error& cause, const Roster& roster) {
+  std::fprintf(stderr,
+               "%s\ncrossdock: ending rank %d so that no GPU work uses partial results "
+               "(CROSSDOCK_ON_ERROR=raise raises instead)\n",
+               cause.what(), roster.global_ranks[roster.rank]);
+  std::_Exit(EXIT_FAILURE);
+}
+
 Monitor::Monitor(Mesh mesh, std::unique_ptr<Port> port, Status& status, bool watch_kernels)
     : mesh_(std::move(mesh)),
       port_(std::move(port)),
       status_(status),
       stop_(checked(eventfd(0, EFD_CLOEXEC), "cannot make an eventfd (see ulimit -n)")),
       said_goodbye_(roster().size()),
-      thread_(&Monitor::watch, this, watch_kernels) {}
+      thread_(&Monitor::watch, this, watch_kernels) {
+  mesh_.alarm().add(*this);
+}
 
 Monitor::~Monitor() {
   eventfd_write(stop_.get(), 1);
   thread_.join();
+  mesh_.alarm().remove(*this);
   if (port_) {
     port_->say_goodbye();
     tell_neighbours(kGoodbye);
@@ -75,22 +86,14 @@ Error Monitor::failure() {
     }
     fail(explain(fault, roster()));
   }
-  const std::scoped_lock lock(mutex_);
-  return failure_.value_or(Error("crossdock: an operation failed"));
+  return mesh_.alarm().raise(Error("crossdock: an operation failed"));
 }
 
-void Monitor::fail(const Error& error) {
-  const std::scoped_lock lock(mutex_);
-  if (failure_) {
-    return;
-  }
-  failure_ = error;
-  // Peers hear the cause before anything here can end the process and close the sockets.
+void Monitor::tell_peers(const Error& error) {
   tell_neighbours(print(error));
   if (port_) {
     port_->report_failure(print(error));
   }
-  store_flag(status_.abort, 1);
 }
 
 void Monitor::hear(int peer, const std::string& last_words) {
@@ -166,11 +169,7 @@ void Monitor::watch(bool watch_kernels) {
       return verdict.due <= now;
     });
     if (load_flag(status_.holding) != 0) {
-      std::fprintf(stderr,
-                   "%s\ncrossdock: ending rank %d so that no GPU work uses partial results "
-                   "(CROSSDOCK_ON_ERROR=raise raises instead)\n",
-                   failure().what(), roster().global_ranks[roster().rank]);
-      std::_Exit(EXIT_FAILURE);
+      end_process(failure(), roster());
     }
     if (load_flag(status_.faulted) != 0 && load_flag(status_.abort) == 0) {
       failure();

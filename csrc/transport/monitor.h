@@ -1,7 +1,5 @@
 #pragma once
 
-#include <mutex>
-#include <optional>
 #include <thread>
 
 #include "core/atomics.h"
@@ -11,22 +9,22 @@
 
 namespace crossdock {
 
-// Keeps a window's first failure and spreads it to every rank. Its thread makes no CUDA call, so it
-// runs even while a kernel blocks the others.
-class Monitor {
+// Finds a window's failures, and spreads the group's first to every rank of the window. Its thread makes no
+// CUDA call, so it runs even while a kernel blocks the others.
+class Monitor : private Alarm::Listener {
  public:
   // `port` is for a group that spans hosts. Kernels cannot wake a thread, so with `watch_kernels` it also
   // looks at `status` on a timer.
   Monitor(Mesh mesh, std::unique_ptr<Port> port, Status& status, bool watch_kernels);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
-  ~Monitor();
+  ~Monitor() override;
 
   [[nodiscard]] const Roster& roster() const { return mesh_.roster(); }
   [[nodiscard]] Port* port() const { return port_.get(); }
 
-  // Ends every wait of the window, on all ranks. Only the first failure is kept.
-  void fail(const Error& error);
+  // Ends every wait of the group, on all ranks. Only the first failure is kept.
+  void fail(const Error& error) { mesh_.alarm().raise(error); }
 
   void check() {
     if (load_flag(status_.abort) != 0 || load_flag(status_.faulted) != 0) {
@@ -42,6 +40,8 @@ class Monitor {
     uint32_t value;
   };
 
+  void tell_peers(const Error& error) override;
+  void end_waits() override { store_flag(status_.abort, 1); }
   Error failure();
   void watch(bool watch_kernels);
   // Returns false once the seat has closed its socket.
@@ -55,12 +55,13 @@ class Monitor {
   std::unique_ptr<Port> port_;
   Status& status_;
   Descriptor stop_;
-  std::mutex mutex_;
-  std::optional<Error> failure_;
   // The thread's own.
   std::vector<bool> said_goodbye_;
   std::vector<Verdict> verdicts_;
   std::thread thread_;
 };
+
+// For a failed kernel that holds its stream.
+[[noreturn]] void end_process(const Error& cause, const Roster& roster);
 
 }  // namespace crossdock

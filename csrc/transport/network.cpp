@@ -158,7 +158,7 @@ std::unique_ptr<Port> Network::connect(const Memory& memory) {
   const auto deadline = Clock::now() + (mesh_.time_left() / 2);
   mesh_.require([&] {
     try {
-      port->connect(gateways, wards, [&] { return mesh_.is_aborted() || Clock::now() > deadline; });
+      port->connect(gateways, wards, [&] { return mesh_.is_called_off() || Clock::now() > deadline; });
     } catch (const LinkError& error) {
       throw Error(error.peer < 0 ? error.what()
                                  : text("the link to ", roster.describe({error.peer}), " ", error.what()));

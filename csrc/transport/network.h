@@ -17,7 +17,7 @@ class Network {
     std::shared_ptr<CommandQueue> commands;
     int dma_buf = -1;
     bool needs_flush = false;
-    // For GPU memory: whether the word at Port::kProbeOffset has become equal to the first.
+    // For GPU memory: whether the word at kProbeOffset has become equal to the first.
     std::function<bool()> probe_landed;
   };
 

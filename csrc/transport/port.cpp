@@ -111,8 +111,11 @@ void Port::deliver(int peer, const Notice& notice) {
 }
 
 bool Port::expects_kernel() const {
-  return !failed_ &&
-         (kernels_->captured > 0 || kernels_->last_launch > load_flag(memory_.commands->finished));
+  CommandQueue& queue = *memory_.commands;
+  auto is_running = [&](int track) {
+    return load_flag(queue.launched[track]) > load_flag(queue.finished[track]);
+  };
+  return !failed_ && (*graphs_ > 0 || is_running(0) || is_running(1));
 }
 
 void Port::prepare_to_sleep() noexcept {

@@ -31,12 +31,6 @@ class Port : private Proxy::Client, private Wire::Receiver {
     std::string words;  // as in Wire::Receiver::hear, or as in LinkError
   };
 
-  // Kernels that the proxy must poll for. It outlives the port, because graphs may.
-  struct Kernels {
-    std::atomic<uint64_t> last_launch = 0;
-    std::atomic<int> captured = 0;
-  };
-
   Port(Memory memory, std::unique_ptr<Wire> wire);
   Port(const Port&) = delete;
   Port& operator=(const Port&) = delete;
@@ -45,7 +39,6 @@ class Port : private Proxy::Client, private Wire::Receiver {
   // Makes the links to `gateways`, and copies this window's first word to kProbeOffset in each of theirs.
   // Returns once the same has landed here from each of `wards`. Throws LinkError if that fails, or has
   // not happened when `give_up` says so.
-  static constexpr uint32_t kProbeOffset = 4096;
   void connect(const std::vector<int>& gateways, const std::vector<int>& wards,
                const std::function<bool()>& give_up);
 
@@ -62,7 +55,8 @@ class Port : private Proxy::Client, private Wire::Receiver {
 
   [[nodiscard]] Doorbell& doorbell() { return proxy_->doorbell(); }
   [[nodiscard]] CommandQueue* commands() const { return memory_.commands.get(); }
-  [[nodiscard]] const std::shared_ptr<Kernels>& kernels() const { return kernels_; }
+  // How many CUDA graphs the proxy must poll for. It outlives the port, because they may.
+  [[nodiscard]] const std::shared_ptr<std::atomic<int>>& graphs() const { return graphs_; }
 
  private:
   [[nodiscard]] int descriptor() const override { return wire_->descriptor(); }
@@ -86,7 +80,7 @@ class Port : private Proxy::Client, private Wire::Receiver {
 
   Memory memory_;
   std::unique_ptr<Wire> wire_;
-  std::shared_ptr<Kernels> kernels_ = std::make_shared<Kernels>();
+  std::shared_ptr<std::atomic<int>> graphs_ = std::make_shared<std::atomic<int>>();
   std::shared_ptr<Proxy> proxy_ = Proxy::shared();
 
   // Guarded by the proxy.

@@ -66,6 +66,15 @@ def create(arguments: Any, options: Any, backend_string: str, device: torch.devi
     return group
 
 
+def _supports_coalescing(_backend: _native.Backend) -> bool:
+    """batch_isend_irecv asks this of one backend for both devices. Scripts expect a Work for each of a
+    batch's operations on the CPU, as from Gloo, and one for all on CUDA."""
+    return sys._getframe(1).f_locals.get("device") != torch.device("cpu")
+
+
+_native.Backend.supports_coalescing = property(_supports_coalescing)
+
+
 @atexit.register
 def _shut_down() -> None:
     """Peers may still need queued work. After an uncaught exception they must not wait for it."""

@@ -18,6 +18,7 @@ class Settings:
     def __init__(self, options: dict[str, str]) -> None: ...
 
 class Backend:
+    supports_coalescing: property
     @staticmethod
     def create(
         store: dist.Store,

@@ -82,6 +82,10 @@ class Team : public cpu::Executor {
     }
   }
 
+  void signal_word(uint64_t& word, uint64_t value) {
+    move([&] { Executor::signal_word(word, value); });
+  }
+
   void copy(std::byte* to, const std::byte* from, uint32_t bytes, Flow flow) {
     move([&] {
       Executor::copy(to, from, bytes, flow);

@@ -1,0 +1,98 @@
+#pragma once
+
+#include "backend/queue.h"
+#include "backend/tensors.h"
+#include "cpu/courier.h"
+
+namespace crossdock {
+
+// An async call on CPU tensors.
+class CpuWork : public c10d::Work {
+ public:
+  explicit CpuWork(const Call& call)
+      : Work(-1, call.type, call.title, call.inputs),
+        results_(call.results),
+        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors())) {}
+
+  std::vector<at::Tensor> result() override { return results_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  void synchronize() override { forget_in_flight(*this); }
+
+  void end(const std::exception_ptr& error) {
+    if (error) {
+      future_->setError(error);
+    } else {
+      future_->markCompleted(results_);
+    }
+    finish(error);
+  }
+
+ private:
+  std::vector<at::Tensor> results_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+// A send or recv. Its timeout runs from the first wait, so a recv may be posted long before it is due.
+class LetterWork : public CpuWork {
+ public:
+  static WorkPtr post(const std::shared_ptr<cpu::Courier>& courier, const Errand& errand,
+                      std::chrono::milliseconds timeout);
+
+  LetterWork(const Call& call, std::shared_ptr<cpu::Courier> courier)
+      : CpuWork(call), courier_(std::move(courier)), timeout_(call.timeout) {}
+
+  [[nodiscard]] int sourceRank() const override { return source_; }
+
+  bool isCompleted() override {
+    courier_->watch(letter_, std::nullopt);
+    return CpuWork::isCompleted();
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    courier_->watch(letter_, timeout_);
+    return CpuWork::getFuture();
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    if (!letter_->ended) {
+      const bool limited = timeout > kNoTimeout;
+      courier_->watch(letter_, limited ? std::nullopt : std::optional(timeout_));
+      if (!courier_->await(*letter_, limited ? Clock::now() + timeout : Clock::time_point::max())) {
+        throw still_running(timeout);
+      }
+    }
+    return CpuWork::wait(kNoTimeout);
+  }
+
+ private:
+  std::shared_ptr<cpu::Courier> courier_;
+  cpu::LetterPtr letter_ = std::make_shared<cpu::Letter>();
+  std::chrono::milliseconds timeout_;
+  std::atomic<int> source_ = Errand::kAnyone;
+};
+
+inline WorkPtr LetterWork::post(const std::shared_ptr<cpu::Courier>& courier, const Errand& errand,
+                                std::chrono::milliseconds timeout) {
+  auto work = c10::make_intrusive<LetterWork>(errand.call(timeout), courier);
+  const at::Tensor stand_in = errand.sends ? dense(errand.tensor) : dense_like(errand.tensor);
+  cpu::Letter& letter = *work->letter_;
+  letter.sends = errand.sends;
+  letter.peer = errand.peer;
+  letter.envelope = errand.envelope();
+  letter.span = span_of(stand_in);
+  letter.on_end = [work, errand, stand_in](int peer, std::exception_ptr error) {
+    try {
+      if (!errand.sends && !error) {
+        copy_back(errand.tensor, stand_in);
+      }
+    } catch (...) {
+      error = std::current_exception();
+    }
+    work->source_ = peer;
+    work->end(error);
+  };
+  courier->post(work->letter_);
+  return work;
+}
+
+}  // namespace crossdock

@@ -1,0 +1,54 @@
+#include "transport/pairing.h"
+
+namespace crossdock {
+
+bool Pairing::greet(int peer, const std::function<bool()>& give_up) const {
+  using namespace std::chrono_literals;
+  Store& store = *group_.store;
+  const int me = group_.roster.rank;
+  store.set(text(group_.key, "/", me, " at ", peer), "+");
+  const std::string knocks = text(group_.key, "/knocks at ", peer);
+  store.set(text(knocks, "/", store.increment(knocks)), text(me));
+  const std::vector answer{text(group_.key, "/", peer, " at ", me)};
+  for (const auto started = Clock::now(); !store.has(answer);) {
+    if (give_up()) {
+      return false;
+    }
+    std::this_thread::sleep_for(lesser((Clock::now() - started) / 16, 50ms));
+  }
+  return true;
+}
+
+Meeting Pairing::meeting_with(int peer, const char* purpose) const {
+  const Roster& roster = group_.roster;
+  const int low = lesser(roster.rank, peer);
+  const int high = greater(roster.rank, peer);
+  Meeting pair = group_;
+  pair.key += text("/", low, " and ", high, "/", purpose);
+  pair.roster = {
+      roster.group, roster.rank == low ? 0 : 1, {roster.global_ranks[low], roster.global_ranks[high]}, {}};
+  return pair;
+}
+
+Error Pairing::failure(int peer, const std::exception& thrown) const {
+  const Roster& roster = group_.roster;
+  const auto* known = dynamic_cast<const Error*>(&thrown);
+  return known != nullptr && !known->ranks().empty()
+             ? *known
+             : roster.error(text(roster.describe({roster.rank}), " could not make a link to ",
+                                 roster.describe({peer}), ": ", thrown.what()),
+                            {roster.rank});
+}
+
+std::vector<int> Pairing::new_callers() {
+  std::vector<int> callers;
+  for (;; ++callers_) {
+    const std::vector knock{text(group_.key, "/knocks at ", group_.roster.rank, "/", callers_ + 1)};
+    if (!group_.store->has(knock)) {
+      return callers;
+    }
+    callers.push_back(std::stoi(group_.store->get(knock)[0]));
+  }
+}
+
+}  // namespace crossdock

@@ -1,0 +1,186 @@
+"""Each torch.distributed operation as a call to time, with the result that it must give."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass
+class Call:
+    run: Callable[..., object]  # takes `group`
+    is_right: Callable[[], bool]  # after one run
+
+
+class Tensors:
+    """Operations on a buffer of `elements` for each rank."""
+
+    def __init__(self, elements: int, device: torch.device) -> None:
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._elements, self._device = elements, device
+        self._mine = self._input_of(self._rank)
+        self._out = torch.empty_like(self._mine)
+
+    def _input_of(self, rank: int) -> Tensor:
+        """Whole numbers, so that every backend must give the same sums."""
+        generator = torch.Generator(self._device).manual_seed(rank)
+        dtype = torch.bfloat16 if self._device.type == "cuda" else torch.float32
+        bound = max(1, 128 // self._ranks)
+        shape = self._ranks, self._elements
+        return torch.randint(-bound, bound + 1, shape, generator=generator, device=self._device, dtype=dtype)
+
+    def _inputs(self) -> Iterator[Tensor]:
+        return map(self._input_of, range(self._ranks))
+
+    def _holds_sum(self) -> bool:
+        return torch.equal(self._mine, sum(self._inputs(), torch.zeros_like(self._mine)))
+
+    def _holds_my_sum(self) -> bool:
+        rows = (tensor[self._rank] for tensor in self._inputs())
+        return torch.equal(self._out[0], sum(rows, torch.zeros_like(self._out[0])))
+
+    def _holds_rows(self, row: int) -> bool:
+        return all(map(torch.equal, self._out, (tensor[row] for tensor in self._inputs())))
+
+    def all_reduce(self) -> Call:
+        return Call(partial(dist.all_reduce, self._mine), self._holds_sum)
+
+    def all_reduce_coalesced(self) -> Call:
+        rows = list(self._mine)
+
+        def run(group: dist.ProcessGroup) -> None:
+            with dist.distributed_c10d._coalescing_manager(group):
+                for row in rows:
+                    dist.all_reduce(row, group=group)
+
+        return Call(run, self._holds_sum)
+
+    def reduce(self) -> Call:
+        return Call(partial(dist.reduce, self._mine, 0), lambda: self._rank > 0 or self._holds_sum())
+
+    def broadcast(self) -> Call:
+        return Call(
+            partial(dist.broadcast, self._mine, 0), lambda: torch.equal(self._mine, self._input_of(0))
+        )
+
+    def all_gather(self) -> Call:
+        run = partial(dist.all_gather_into_tensor, self._out.flatten(), self._mine[0])
+        return Call(run, partial(self._holds_rows, 0))
+
+    def all_gather_list(self) -> Call:
+        return Call(partial(dist.all_gather, list(self._out), self._mine[0]), partial(self._holds_rows, 0))
+
+    def gather(self) -> Call:
+        run = partial(dist.gather, self._mine[0], list(self._out) if self._rank == 0 else None, 0)
+        return Call(run, lambda: self._rank > 0 or self._holds_rows(0))
+
+    def scatter(self) -> Call:
+        run = partial(dist.scatter, self._out[0], list(self._mine) if self._rank == 0 else None, 0)
+        return Call(run, lambda: torch.equal(self._out[0], self._input_of(0)[self._rank]))
+
+    def reduce_scatter(self) -> Call:
+        return Call(
+            partial(dist.reduce_scatter_tensor, self._out[0], self._mine.flatten()), self._holds_my_sum
+        )
+
+    def reduce_scatter_list(self) -> Call:
+        return Call(partial(dist.reduce_scatter, self._out[0], list(self._mine)), self._holds_my_sum)
+
+    def all_to_all(self) -> Call:
+        run = partial(dist.all_to_all_single, self._out, self._mine)
+        return Call(run, partial(self._holds_rows, self._rank))
+
+    def all_to_all_uneven(self) -> Call:
+        """Pairs of ranks exchange either half a row or a whole one."""
+        lengths = [self._elements >> (self._rank + peer) % 2 for peer in range(self._ranks)]
+        sent = torch.cat([row[:length] for row, length in zip(self._mine, lengths, strict=True)])
+        out = torch.empty_like(sent)
+        rows = (tensor[self._rank, :length] for tensor, length in zip(self._inputs(), lengths, strict=True))
+        run = partial(dist.all_to_all_single, out, sent, lengths, lengths)
+        return Call(run, lambda: all(map(torch.equal, out.split(lengths), rows)))
+
+    def send_recv(self) -> Call:
+        """There and back, in each pair of neighbours."""
+        peer = self._rank ^ 1
+        steps = [(dist.send, self._mine), (dist.recv, self._out)][:: -1 if self._rank % 2 else 1]
+
+        def run(group: dist.ProcessGroup) -> None:
+            for step, tensor in steps if peer < self._ranks else []:
+                step(tensor, peer, group)  # type: ignore[operator]
+
+        return Call(run, lambda: peer == self._ranks or torch.equal(self._out, self._input_of(peer)))
+
+    def batch_isend_irecv(self) -> Call:
+        """Round a ring."""
+        after, before = (self._rank + 1) % self._ranks, (self._rank - 1) % self._ranks
+
+        def run(group: dist.ProcessGroup) -> None:
+            send = dist.P2POp(dist.isend, self._mine, after, group)
+            for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, self._out, before, group)]):
+                work.wait()
+
+        return Call(run, lambda: torch.equal(self._out, self._input_of(before)))
+
+
+class Others:
+    """Operations that have no size."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._rank, self._ranks, self._device = dist.get_rank(), dist.get_world_size(), device
+        self._objects: list[object] = [{"rank": rank, "loss": rank / 2} for rank in range(self._ranks)]
+        self._mine = self._objects[self._rank]
+        self._all: list[object] = [None] * self._ranks
+        self._one = [self._mine]
+
+    def barrier(self) -> Call:
+        return Call(dist.barrier, lambda: True)
+
+    def monitored_barrier(self) -> Call:
+        timeout = dist.constants.default_pg_timeout
+        return Call(lambda group: group.monitored_barrier(timeout), lambda: True)
+
+    def all_reduce_sparse(self) -> Call:
+        """256 rows from each rank, of an embedding of width 128."""
+        rows = torch.arange(256, device=self._device)[None] * (self._rank + 1)
+        mine = torch.sparse_coo_tensor(rows, rows.new_ones(256, 128).float(), (256 * self._ranks, 128))
+
+        def run(group: dist.ProcessGroup) -> None:
+            total[0] = mine.clone()
+            dist.all_reduce(total[0], group=group)
+
+        total = [mine]
+        return Call(run, lambda: bool(total[0].sum() == 256 * 128 * self._ranks))
+
+    def all_gather_object(self) -> Call:
+        return Call(
+            partial(dist.all_gather_object, self._all, self._mine), lambda: self._all == self._objects
+        )
+
+    def gather_object(self) -> Call:
+        run = partial(dist.gather_object, self._mine, self._all if self._rank == 0 else None, 0)
+        return Call(run, lambda: self._rank > 0 or self._all == self._objects)
+
+    def broadcast_object_list(self) -> Call:
+        return Call(partial(dist.broadcast_object_list, self._one, 0), lambda: self._one == self._objects[:1])
+
+    def scatter_object_list(self) -> Call:
+        run = partial(dist.scatter_object_list, self._all, self._objects, 0)
+        return Call(run, lambda: self._all[0] == self._mine)
+
+    def send_object_list(self) -> Call:
+        """There and back, in each pair of neighbours."""
+        peer = self._rank ^ 1
+        steps = [(dist.send_object_list, [self._mine]), (dist.recv_object_list, self._one)]
+
+        def run(group: dist.ProcessGroup) -> None:
+            for step, objects in steps[:: -1 if self._rank % 2 else 1] if peer < self._ranks else []:
+                step(objects, peer, group)  # type: ignore[operator]
+
+        return Call(run, lambda: peer == self._ranks or self._one == [self._objects[peer]])
+
+
+def operations_of(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in vars(kind) if not name.startswith("_"))
