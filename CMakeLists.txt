@@ -84,6 +84,7 @@ if(CROSSDOCK_ARCHITECTURES)
     csrc/kernels/engine.cpp
     csrc/kernels/launch.cu
     csrc/kernels/link.cpp
+    csrc/kernels/packing.cu
     csrc/kernels/delivery_launch.cu)
   string(REGEX REPLACE "([0-9]+)([0-9])[a-z]?-(real|virtual)" "\\1.\\2" built "${CROSSDOCK_ARCHITECTURES}")
   list(REMOVE_DUPLICATES built)
@@ -100,6 +101,7 @@ if(CROSSDOCK_TORCH_DIR)
     csrc/backend/backend.cpp
     csrc/backend/collectives.cpp
     csrc/backend/cpu_queue.cpp
+    csrc/backend/fusion.cpp
     csrc/backend/messages.cpp
     csrc/backend/module.cpp
     csrc/backend/queue.cpp

@@ -68,7 +68,7 @@ class Rank:
             rank=self.rank,
             world_size=self.size,
             timeout=timedelta(seconds=seconds),
-            pg_options=SeamOptions(seams=seams, **{"on_error": "raise", **options}),
+            pg_options=SeamOptions(seams=seams, **options),
         )
 
 
@@ -91,6 +91,7 @@ def run_rank(function, arguments, rank, hosts, device_type, store_path, join):
 def serve(connection):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["CROSSDOCK_ON_ERROR"] = "raise"
     while job := connection.recv():
         try:
             connection.send((True, run_rank(*job)))

@@ -195,7 +195,7 @@ def lists_and_roots(me, base, async_op):
 
 
 @pytest.mark.parametrize("async_op", [False, True])
-@pytest.mark.parametrize("base", [2, 50001])
+@pytest.mark.parametrize("base", [2, 50001, 400_003])
 def test_lists_uneven_sizes_and_roots(run, base, async_op):
     run(lists_and_roots, 4, base, async_op)
 
@@ -219,6 +219,39 @@ def coalesced_and_single(me):
 
 def test_coalesced_all_gather_and_gather_into_one_tensor(run):
     run(coalesced_and_single, 3)
+
+
+def many_at_once(me):
+    """Short neighbours of one dtype are packed together."""
+    group = dist.group.WORLD
+    cases = [(5, torch.float32), (0, torch.float32), (999, torch.float32), (200_000, torch.float32)]
+    cases += [(7 + length, torch.int8) for length in range(40)] + [
+        (1, torch.bfloat16),
+        (4096, torch.bfloat16),
+    ]
+    inputs = [
+        [values(me, rank, (me.size, length), dtype, step) for rank in range(me.size)]
+        for step, (length, dtype) in enumerate(cases)
+    ]
+    # Strided on one rank only.
+    mine = [each[me.rank].t().contiguous().t() if me.rank == 1 else each[me.rank] for each in inputs]
+    parts = [torch.empty_like(tensor[0]) for tensor in mine]
+    group.reduce_scatter_tensor_coalesced(parts, mine, dist.ReduceScatterOptions()).wait()
+    gathered = [torch.empty_like(tensor) for tensor in mine]
+    group.allgather_into_tensor_coalesced(gathered, parts).wait()
+    totals = [tensor.clone() for tensor in mine]
+    for first, end in [(0, 4), (4, 44)]:
+        dist.all_reduce_coalesced(totals[first:end])
+    for tensor, each in [*zip(gathered, inputs, strict=True), *zip(totals[:44], inputs, strict=False)]:
+        assert_equal(tensor, sum(each))
+
+    with pytest.raises(crossdock.Error, match="5 elements in 2 tensors whose sizes"):
+        dist.all_reduce_coalesced(list(parts[0].split([2, 3] if me.rank else [3, 2])))
+        crossdock.check()
+
+
+def test_coalesced_calls(run):
+    run(many_at_once, 3)
 
 
 def sparse(me):

@@ -137,7 +137,7 @@ def test_a_work_carries_its_failure(run_cpu):
     run_cpu(failing_async, 2)
 
 
-@pytest.mark.ends_a_gpu_process
+@pytest.mark.without_mps
 @pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 def test_by_default_no_cuda_work_follows_a_failure(tmp_path):
     source = """

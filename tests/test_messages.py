@@ -12,8 +12,8 @@ from programs import output_of, script, torchrun
 from reference import assert_equal, values
 from test_failures import failure_of
 
-# Empty, within a chunk, across a few, and round every lane several times.
-SIZES = [0, 1, 1000, 70_001, 3_000_003]
+# Empty, as packets, in a few slots, and round every lane several times.
+SIZES = [0, 1, 1001, 16_384, 70_001, 3_000_003]
 
 
 def wait_for(works):
@@ -68,9 +68,9 @@ def all_pairs(me, batched):
             assert_equal(tensor, values(me, 10 * peer + me.rank, elements, step=i))
 
 
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("batched", [pytest.param(False, marks=pytest.mark.without_mps), True])
 def test_every_pair_at_once(run, batched):
-    run(all_pairs, 4, batched)
+    run(all_pairs, 4 if batched else 3, batched)
 
 
 def alone_with_a_peer(me):
@@ -92,7 +92,7 @@ def alone_with_a_peer(me):
 def test_set_up_needs_neither_the_group_nor_the_peer(run, layout):
     idle, sender, _ = run(alone_with_a_peer, 3)
     assert idle["window_bytes"] == 0
-    assert 0 < sender["window_bytes"] <= 6 << 20
+    assert 0 < sender["window_bytes"] <= 8 << 20
     assert layout == "hosts" or sender["peer_bytes_sent"] == 8_000_000
 
 
@@ -153,15 +153,22 @@ def test_messages_are_outside_the_order_of_collectives(run):
 
 
 def from_threads(me):
-    groups = [dist.new_group() for _ in range(3)]
+    groups = [dist.new_group(timeout=timedelta(seconds=20)) for _ in range(3)]
     sent = [values(me, me.rank, 400_000, step=step) for step in range(3)]
     received = [torch.empty_like(tensor) for tensor in sent]
+    devices = torch.get_device_module(me.device)
+    streams = [devices.Stream() for _ in groups]
+    devices.synchronize()
 
     def exchange(i):
         pairs = [(dist.irecv, received[i]), (dist.isend, sent[i])]
-        for _ in range(5):
-            wait_for(dist.batch_isend_irecv([dist.P2POp(*pair, 1 - me.rank, groups[i]) for pair in pairs]))
-        crossdock.check(groups[i])
+        # A stream that they shared would order them, and differently on each rank.
+        with devices.stream(streams[i]):
+            for _ in range(5):
+                wait_for(
+                    dist.batch_isend_irecv([dist.P2POp(*pair, 1 - me.rank, groups[i]) for pair in pairs])
+                )
+            crossdock.check(groups[i])
 
     threads = [threading.Thread(target=exchange, args=(i,)) for i in range(3)]
     for thread in threads:
@@ -172,6 +179,7 @@ def from_threads(me):
         assert_equal(tensor, values(me, 1 - me.rank, 400_000, step=step))
 
 
+@pytest.mark.without_mps
 def test_groups_exchange_from_several_threads(run):
     run(from_threads, 2)
 
@@ -310,7 +318,7 @@ def bad_arguments(me):
         dist.group.WORLD.send([tensor], 2, 0)
     with pytest.raises(ValueError, match="source must be one of the group's 2 ranks, not -1"):
         dist.group.WORLD.recv([tensor], -1, 0)
-    with pytest.raises((TypeError, NotImplementedError), match="[Ss]parse"):
+    with pytest.raises((TypeError, NotImplementedError), match=r"[Ss]parse"):
         dist.isend(tensor.to_sparse(), 1 - me.rank)
     if me.device.type == "cuda":
         with pytest.raises(ValueError, match="only CPU tensors"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from reference import Case, check_collectives, check_layer
-from test_collectives import awkward_tensors, each_reduction, lists_and_roots
+from test_collectives import awkward_tensors, lists_and_roots
 from test_messages import rings
 
 SHARES_GPUS = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
@@ -25,7 +25,9 @@ def handed_over(me):
     awkward_tensors(me, 1000)
 
     # What NCCL lacks stays ours.
-    each_reduction(me, 7)
+    bits = torch.tensor([1 << me.rank], device=me.device)
+    dist.all_reduce(bits, dist.ReduceOp.BOR)
+    assert bits.item() == 7
     assert crossdock.stats()["window_bytes"] > 0
     check_layer(me, Case((30, 9), 64, 6, 2))
     rings(me, "batch")

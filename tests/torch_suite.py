@@ -28,7 +28,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", TORCH_DISABLE_ADDR2LINE="1")
 
 # Before the ranks are forked, so that it is paid for once.
 import crossdock  # noqa: E402, F401
-import torch._dynamo  # noqa: E402, F401
+import torch._dynamo  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from torch.testing._internal import common_distributed  # noqa: E402
 

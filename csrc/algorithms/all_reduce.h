@@ -7,10 +7,11 @@ namespace crossdock {
 
 // A chunk has one piece per rank. Each piece is pushed to its rank, reduced there once, so that all
 // get the same bits, and pulled back from that rank's ring. A rank sends 2(n-1)/n of the bytes.
+// In a reduce, only the root pulls.
 class AllReduce : public Collective {
  public:
   AllReduce(const Geometry& geometry, const Operation& operation, Reduction reduction)
-      : reduction_(reduction) {
+      : reduction_(reduction), root_(operation.sent.only) {
     const uint32_t ranks = geometry.ranks();
     const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks + 1);
     const uint64_t share = ceil_div(operation.sent.first.bytes, ranks);
@@ -20,7 +21,7 @@ class AllReduce : public Collective {
     const Flight flight = geometry.flight(geometry.inboxes, slot, ranks + 1, chunks);
     ring_ = {geometry.layout.payload(), slot, flight.depth};
     inboxes_ = {ring_.offset + (slot * flight.depth), slot, flight.depth};
-    pipeline_ = {chunks, flight.lag, {ranks - 1, 1, ranks - 1}};
+    pipeline_ = {chunks, flight.lag, {ranks - 1, 1, operation.received.first.bytes > 0 ? ranks - 1 : 0}};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return pipeline_.tasks(); }
@@ -33,7 +34,9 @@ class AllReduce : public Collective {
         piece_of(ex.context.sent.first, (uint64_t{task.chunk} * ex.ranks()) + owner, piece_bytes_);
     const bool reused = ring_.next_in_slot(task.chunk) < pipeline_.chunks();
     if (task.stage == 1) {
-      return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), ring_.write(task.chunk, ex.others()),
+      const Peers readers =
+          root_ == Spans::kEveryone ? ex.others() : Peers{root_, root_ != ex.rank() ? 1 : 0};
+      return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), ring_.write(task.chunk, readers),
                     piece);
     }
     const bool pushes = task.stage == 0;
@@ -51,7 +54,8 @@ class AllReduce : public Collective {
       return false;
     }
     ex.reduce(one_row(ex, piece.bytes, is_aligned(piece.data, kVectorBytes)), reduction_,
-              {Place::kInbox, Place::kRing, ex.rank()}, piece.data);
+              {Place::kInbox, Place::kRing, ex.rank()},
+              ex.context.received.first.bytes > 0 ? piece.data : nullptr);
     out.end(ex);
     in.end(ex);
     count_sent(ex, uint64_t{piece.bytes} * out.peers.count);
@@ -59,6 +63,7 @@ class AllReduce : public Collective {
   }
 
   Reduction reduction_;
+  int root_;
   uint32_t piece_bytes_;
   Ring ring_{};
   Inboxes inboxes_{};

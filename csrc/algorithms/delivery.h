@@ -37,10 +37,23 @@ class Delivery {
     }
   };
 
+  // Where a leg starts, for all executors of a party.
+  struct Start {
+    uint64_t position;
+    uint32_t credits_owed;
+  };
+
   // An executor's own memory.
   struct Hand {
     std::array<uint32_t, kMostLegs> tickets;
     std::array<bool, kMostLegs> ready;
+  };
+
+  // Which of the launch's executors this is. `together`: all are sure to run at once.
+  struct Place {
+    uint32_t executor;
+    uint32_t executors;
+    bool together;
   };
 
   constexpr Delivery(const Leg* legs, int leg_count, const Item* items)
@@ -49,10 +62,11 @@ class Delivery {
   [[nodiscard]] constexpr int legs() const { return leg_count_; }
   [[nodiscard]] constexpr const Leg& leg(int i) const { return legs_[i]; }
 
-  // One thread of each party, for each leg. The entry's sequence is the leg's position.
-  [[nodiscard]] CROSSDOCK_SHARED Entry enter(const Context& context, int i) const {
+  // For each leg, at least one thread of each party, with `claims`.
+  CROSSDOCK_SHARED Entry enter(const Context& context, int i, Start& start, bool claims = true) const {
     const Leg& leg = legs_[i];
-    const Entry entry = claim_for(*leg.progress, context.launch);
+    const Entry entry = claim_for(*leg.progress, context.launch, claims);
+    start = {entry.sequence, load_word(leg.progress->credits_owed)};
     if (!entry.admitted && !entry.failed) {
       report(context, leg, items_[leg.first_item], Cause::kOverlap, {});
     }
@@ -61,16 +75,15 @@ class Delivery {
 
   // One lane of each executor, for each leg. At first each draws only its share, so that the quickest does
   // not take the first chunk of every way.
-  CROSSDOCK_SHARED void deal(Hand& hand, int i, uint32_t executor, uint32_t executors) const {
-    const bool is_share = executors >= static_cast<uint32_t>(leg_count_)
-                              ? executor % leg_count_ == static_cast<uint32_t>(i)
-                              : i % executors == executor;
-    hand.tickets[i] = is_share ? draw(legs_[i]) : kUndrawn;
+  CROSSDOCK_SHARED void deal(Hand& hand, uint32_t i, Place place) const {
+    const uint32_t shares = lesser(place.executors, leg_count_);
+    const bool is_share = place.executor % shares == i % shares;
+    hand.tickets[i] = is_share ? draw(legs_[i]) : (place.together ? legs_[i].chunks : kUndrawn);
   }
 
-  // `positions` has what enter gave for each leg. Returns false on failure.
+  // Returns false on failure.
   template <class Executor>
-  CROSSDOCK_SHARED bool run(Executor& ex, Hand& hand, const uint64_t* positions) const {
+  CROSSDOCK_SHARED bool run(Executor& ex, Hand& hand, const Start* starts) const {
     bool worried = false;
     bool first_round = true;
     for (auto backoff = ex.backoff();; first_round = false) {
@@ -78,20 +91,14 @@ class Delivery {
       bool ok = true;
       for_lanes(ex, leg_count_, [&](int i) {
         const bool draws = !first_round && hand.tickets[i] == kUndrawn;
-        if (draws) {
-          hand.tickets[i] = draw(legs_[i]);
+        const uint32_t ticket = hand.tickets[i] = draws ? draw(legs_[i]) : hand.tickets[i];
+        if ((first_round || draws) && ticket == 0) {
+          pay_credits(legs_[i].way, starts[i]);
         }
-        if ((first_round || draws) && hand.tickets[i] == 0 && defers_credit(legs_[i].way) &&
-            positions[i] > 0) {
-          legs_[i].way.credit_unfenced(positions[i] - 1);
-        }
-        const bool holds = hand.tickets[i] < legs_[i].chunks;
-        const Cause cause = holds && worried ? obstacle(ex, legs_[i]) : Cause::kNone;
-        hand.ready[i] = holds && legs_[i].way.is_ready(positions[i] + hand.tickets[i]);
-        if (cause != Cause::kNone && !hand.ready[i]) {
-          ok = report(ex.context, legs_[i], item_of(legs_[i], hand.tickets[i]), cause, {});
-        }
-        finished = finished && !holds && hand.tickets[i] != kUndrawn;
+        const bool holds = ticket < legs_[i].chunks;
+        hand.ready[i] =
+            holds && look(ex, legs_[i], item_of(legs_[i], ticket), starts[i].position + ticket, worried, ok);
+        finished = finished && !holds && ticket != kUndrawn;
       });
       if (ex.all(finished)) {
         return true;
@@ -100,7 +107,15 @@ class Delivery {
       CROSSDOCK_NO_UNROLL
       for (int i = 0; i < leg_count_; ++i) {
         if (hand.ready[i]) {
-          ok = move(ex, legs_[i], positions[i], hand.tickets[i]) && ok;
+          const uint32_t ticket = hand.tickets[i];
+          // The last lane draws while the first starts the copy.
+          const bool draws = ex.lane() == ex.width() - 1;
+          const uint32_t next = draws && ticket + 1 < legs_[i].chunks ? draw(legs_[i]) : legs_[i].chunks;
+          ok =
+              move<false>(ex, legs_[i], item_of(legs_[i], ticket), starts[i].position + ticket, ticket) && ok;
+          if (draws) {
+            hand.tickets[i] = next;
+          }
           moved = true;
         }
       }
@@ -111,8 +126,23 @@ class Delivery {
     }
   }
 
+  // In place of deal and run, for a few short messages: each chunk has an executor, and all run at once.
+  template <class Executor>
+  CROSSDOCK_SHARED bool run_chunk(Executor& ex, int leg, int item, uint32_t ticket, Start start) const {
+    if (ticket == 0 && ex.lane() == 1 % ex.width()) {
+      pay_credits(legs_[leg].way, start);
+    }
+    bool ok = true;
+    bool worried = false;
+    for (auto backoff = ex.backoff();
+         ex.lane() == 0 && !look(ex, legs_[leg], items_[item], start.position + ticket, worried, ok) && ok;) {
+      worried = backoff.pause();
+    }
+    return ex.all(ok) && move<true>(ex, legs_[leg], items_[item], start.position + ticket, ticket);
+  }
+
   // One thread, once for each leg, after all parties have ended.
-  CROSSDOCK_SHARED void leave(int i, uint64_t position, bool failed) const {
+  CROSSDOCK_SHARED void leave(int i, Start start, bool failed) const {
     const Leg& leg = legs_[i];
     Progress& progress = *leg.progress;
     progress.next_ticket = 0;
@@ -122,7 +152,8 @@ class Delivery {
       return;
     }
     add_relaxed(progress.peer_bytes_sent, leg.way.sends() ? leg.bytes : 0);
-    store_word(progress.sequence, position + leg.chunks);
+    store_word(progress.credits_owed, credits_deferred(leg));
+    store_word(progress.sequence, start.position + leg.chunks);
     store_word(progress.owner, 0);
   }
 
@@ -141,8 +172,17 @@ class Delivery {
 
   CROSSDOCK_SHARED static uint32_t draw(const Leg& leg) { return add_relaxed(leg.progress->next_ticket, 1); }
 
-  // A launch leaves its last credit to the next, because the boundary between the two saves it a fence.
-  static constexpr bool defers_credit(const Way& way) { return !way.sends() && !way.is_far(); }
+  // A launch leaves its last credits to the next, because the boundary between the two saves it a fence.
+  static constexpr uint32_t credits_deferred(const Leg& leg) {
+    return leg.way.sends() || leg.way.is_far() ? 0 : lesser(leg.chunks, ceil_div(leg.way.depth(), 8));
+  }
+
+  CROSSDOCK_SHARED static void pay_credits(const Way& way, Start start) {
+    CROSSDOCK_NO_UNROLL
+    for (uint32_t owed = start.credits_owed; owed > 0; --owed) {
+      way.credit_unfenced(start.position - owed);
+    }
+  }
 
   [[nodiscard]] CROSSDOCK_SHARED const Item& item_of(const Leg& leg, uint32_t ticket) const {
     const Item* item = items_ + leg.first_item;
@@ -152,10 +192,9 @@ class Delivery {
     return *item;
   }
 
-  template <class Executor>
-  CROSSDOCK_SHARED static Cause obstacle(Executor& ex, const Leg& leg) {
+  CROSSDOCK_SHARED_COLD static Cause obstacle(const Context& context, const Leg& leg, uint64_t elapsed_ns) {
     const Cause cause = load_word(leg.progress->failed) != 0 ? Cause::kAborted : leg.way.obstacle();
-    return cause == Cause::kNone && ex.now() - ex.started > ex.context.timeout_ns ? Cause::kTimeout : cause;
+    return cause == Cause::kNone && elapsed_ns > context.timeout_ns ? Cause::kTimeout : cause;
   }
 
   // Returns false. Both ways of a link have one status page, which the first to fail takes.
@@ -173,28 +212,43 @@ class Delivery {
     return false;
   }
 
-  // Returns false on one lane if the ranks disagree.
+  // One lane. Returns whether the chunk can be moved, and clears `ok` if it never will be.
   template <class Executor>
-  CROSSDOCK_SHARED bool move(Executor& ex, const Leg& leg, uint64_t first, uint32_t& held) const {
+  CROSSDOCK_SHARED bool look(Executor& ex, const Leg& leg, const Item& item, uint64_t position, bool worried,
+                             bool& ok) const {
+    Cause cause = worried ? obstacle(ex.context, leg, ex.now() - ex.started) : Cause::kNone;
+    Envelope found = item.envelope;
+    if (leg.way.is_ready(position, found)) {
+      if (found == item.envelope) {
+        return true;
+      }
+      cause = Cause::kMismatch;
+    }
+    ok = ok && (cause == Cause::kNone || report(ex.context, leg, item, cause, found));
+    return false;
+  }
+
+  // Has a barrier. Returns false, on some lanes, on failure.
+  template <bool kAllShort, class Executor>
+  CROSSDOCK_SHARED static bool move(Executor& ex, const Leg& leg, const Item& item, uint64_t position,
+                                    uint32_t ticket) {
     const Way& way = leg.way;
-    const uint32_t ticket = held;
-    const Item& item = item_of(leg, ticket);
     const Piece piece = way.piece(item.span, ticket - item.first_chunk);
-    // The last lane fetches these while the first starts the copy.
-    const bool fetches = ex.lane() == ex.width() - 1;
-    const uint32_t next = fetches && ticket + 1 < leg.chunks ? draw(leg) : leg.chunks;
-    const Envelope found = fetches && !way.sends() ? way.envelope(first + ticket) : item.envelope;
-    way.copy(ex, first + ticket, piece);
-    if (!ex.all(found == item.envelope)) {
-      return found == item.envelope || report(ex.context, leg, item, Cause::kMismatch, found);
+    const bool ok = way.move<kAllShort>(ex, position, piece, item.envelope, [&](auto take) {
+      Cause cause = Cause::kNone;
+      for (auto backoff = ex.backoff(); !take();) {
+        if (cause != Cause::kNone) {
+          return report(ex.context, leg, item, cause, {});
+        }
+        cause = backoff.pause() ? obstacle(ex.context, leg, ex.now() - ex.started) : Cause::kNone;
+      }
+      return true;
+    });
+    ex.sync();
+    if (ticket + credits_deferred(leg) < leg.chunks) {
+      way.answer(ex, position, item.envelope, piece.bytes);
     }
-    if (!defers_credit(way) || ticket + 1 < leg.chunks) {
-      way.answer(ex, first + ticket, item.envelope, piece.bytes);
-    }
-    if (fetches) {
-      held = next;
-    }
-    return true;
+    return ok;
   }
 
   const Leg* legs_;

@@ -5,8 +5,7 @@
 
 namespace crossdock {
 
-// Any collective of short messages: each rank writes straight to every peer, in words that hold four
-// bytes of data and a mark. A word needs no fence, and its reader clears it.
+// Any collective of short messages: each rank writes straight to every peer, in packets.
 //
 // That is one hop. A longer all_reduce takes two: each rank reduces a slice, and sends that to all.
 class Direct : public Collective {
@@ -21,6 +20,9 @@ class Direct : public Collective {
       longest_ = greater(longest_, greater(length(operation.sent[peer]), length(operation.received[peer])));
     }
     cut_into_tiles(geometry);
+    if (const Spans& sent = operation.sent; tasks_ == 1 && sent.table == nullptr) {
+      leading_bytes_ = length(sent.first) * (sent.stride != 0 ? geometry.ranks() : 1);
+    }
   }
 
   static constexpr uint64_t slice_of(uint64_t bytes, int ranks) {
@@ -34,28 +36,31 @@ class Direct : public Collective {
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return tasks_; }
+  // From the start of the input, what is worth fetching before a task is known.
+  [[nodiscard]] constexpr uint32_t leading_bytes() const { return leading_bytes_; }
   [[nodiscard]] constexpr uint32_t packets_per_task(int ranks) const {
     return ceil_div(lesser(tile_, longest_), kPacketData) * ranks;
   }
 
   template <bool kMayReduce = true, class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t task) const {
-    // The lanes form a crew for each peer.
-    const int crew = greater(ex.width() / ranks_, 1);
-    const int first_peer = ex.lane() / crew;
+    // The lanes form a crew for each peer. A power of two spares them a division.
+    const int crew_bits = highest_bit((ex.width() / ranks_) | 1U);
+    const int crew = 1 << crew_bits;
+    const int first_peer = ex.lane() >> crew_bits;
     const int peer_step = ex.width() / ranks_ > 0 ? ex.ranks() : ex.width();
-    Sweep sweep{task * tile_, (ex.lane() - (first_peer * crew)) * kPacketData, crew * kPacketData};
+    uint32_t tile_begin = task * tile_;
+    const Sweep sweep{(ex.lane() - (first_peer * crew)) * kPacketData, crew * kPacketData};
     CROSSDOCK_NO_UNROLL
-    for (int hop = 0; hop < hops_; ++hop, sweep.tile_begin += longest_) {
+    for (int hop = 0; hop < hops_; ++hop, tile_begin += longest_) {
       const bool reduces = kMayReduce && hop == 0 && !reduction_.is_copy();
-      // What is already in place stays there: other lanes are reading it.
-      const bool in_place =
-          !reduces && ex.context.sent[ex.rank()].data == ex.context.received[ex.rank()].data;
-      const int skipped = in_place ? ex.rank() : -1;
+      auto source = [&](int peer) { return part_of(ex.context.sent, hop == 0 ? peer : ex.rank(), task); };
       CROSSDOCK_NO_UNROLL
       for (int peer = first_peer; peer < ex.ranks(); peer += peer_step) {
-        if (peer != skipped) {
-          send(ex, peer, part_of(ex.context.sent, hop == 0 ? peer : ex.rank(), task), sweep);
+        if (peer != ex.rank()) {
+          const Piece part = source(peer);
+          ex.peer_bytes_sent += sweep.first == 0 ? part.bytes : 0;
+          put_packets(packets_in(ex, peer, ex.rank(), tile_begin), part.data, part.bytes, sweep);
         }
       }
       bool ok = true;
@@ -65,7 +70,14 @@ class Direct : public Collective {
         if (reduces) {
           part = {ex.scratch() + (peer * tile_), round_up(part.bytes, kPacketData)};
         }
-        ok = peer == skipped || receive(ex, peer, part, sweep);
+        if (peer != ex.rank()) {
+          ok = take_packets(part.data, part.bytes, packets_in(ex, ex.rank(), peer, tile_begin), sweep,
+                            [&](auto take) { return await(ex, peer, take); });
+        } else if (const Piece own = source(peer); own.data != part.data) {
+          for_packet_data(own.data, own.bytes, sweep, [&](uint32_t at, uint64_t data) {
+            store_bytes(part.data + at, data, part.bytes - at);
+          });
+        }
       }
       if (!ex.all(ok)) {
         return false;
@@ -81,17 +93,6 @@ class Direct : public Collective {
   }
 
  private:
-  static constexpr uint32_t kPacketData = 8;
-  static constexpr uint32_t kInFlight = 4;  // loads that a lane issues before it uses the first
-  static constexpr uint64_t kMark = uint64_t{1} << 32;
-
-  // Which bytes of a tile one lane moves.
-  struct Sweep {
-    uint32_t tile_begin;
-    uint32_t first;
-    uint32_t step;
-  };
-
   [[nodiscard]] CROSSDOCK_SHARED uint32_t length(Span span) const {
     return span.bytes <= limit_ ? static_cast<uint32_t>(span.bytes) : 0;
   }
@@ -111,61 +112,8 @@ class Direct : public Collective {
     return piece_of({message.data, message.bytes}, task, tile_);
   }
 
-  CROSSDOCK_SHARED static Packet* packets_in(const ExecutorBase& ex, int reader, int writer, Sweep sweep) {
-    return ex.window<Packet>(reader, ex.context.layout.packets(writer)) + (sweep.tile_begin / kPacketData);
-  }
-
-  template <class Executor>
-  CROSSDOCK_SHARED static void send(Executor& ex, int peer, Piece part, Sweep sweep) {
-    Packet* packets = packets_in(ex, peer, ex.rank(), sweep);
-    ex.peer_bytes_sent += sweep.first == 0 && peer != ex.rank() ? part.bytes : 0;
-    for (uint32_t first = sweep.first; first < part.bytes; first += kInFlight * sweep.step) {
-      std::array<uint64_t, kInFlight> data;
-      CROSSDOCK_UNROLL
-      for (uint32_t i = 0; i < kInFlight; ++i) {
-        const uint32_t at = first + (i * sweep.step);
-        data[i] = at < part.bytes ? load_bytes(part.data + at, part.bytes - at) : 0;
-      }
-      CROSSDOCK_UNROLL
-      for (uint32_t i = 0; i < kInFlight; ++i) {
-        if (const uint32_t at = first + (i * sweep.step); at < part.bytes) {
-          store_packet(packets[at / kPacketData], {kMark | (data[i] % kMark), kMark | (data[i] / kMark)});
-        }
-      }
-    }
-  }
-
-  template <class Executor>
-  CROSSDOCK_SHARED static bool receive(Executor& ex, int peer, Piece part, Sweep sweep) {
-    Packet* packets = packets_in(ex, ex.rank(), peer, sweep);
-    for (uint32_t first = sweep.first; first < part.bytes; first += kInFlight * sweep.step) {
-      // Takes all of the lane's next packets, or none.
-      auto take = [&] {
-        std::array<Packet, kInFlight> seen;
-        uint64_t marks = kMark;
-        CROSSDOCK_UNROLL
-        for (uint32_t i = 0; i < kInFlight; ++i) {
-          const uint32_t at = first + (i * sweep.step);
-          seen[i] = at < part.bytes ? load_packet(packets[at / kPacketData]) : Packet{kMark, kMark};
-        }
-        CROSSDOCK_UNROLL
-        for (uint32_t i = 0; i < kInFlight; ++i) {
-          marks &= seen[i].low & seen[i].high;
-        }
-        CROSSDOCK_UNROLL
-        for (uint32_t i = 0; i < kInFlight; ++i) {
-          if (const uint32_t at = first + (i * sweep.step); marks != 0 && at < part.bytes) {
-            store_packet(packets[at / kPacketData], {});
-            store_bytes(part.data + at, (seen[i].low % kMark) | (seen[i].high * kMark), part.bytes - at);
-          }
-        }
-        return marks != 0;
-      };
-      if (!await(ex, peer, take)) {
-        return false;
-      }
-    }
-    return true;
+  CROSSDOCK_SHARED static Packet* packets_in(const ExecutorBase& ex, int reader, int writer, uint32_t at) {
+    return ex.window<Packet>(reader, ex.context.layout.packets(writer)) + (at / kPacketData);
   }
 
   Reduction reduction_;
@@ -175,6 +123,7 @@ class Direct : public Collective {
   Divisor ranks_;
   uint32_t tile_ = 0;
   uint32_t tasks_ = 0;
+  uint32_t leading_bytes_ = 0;
 };
 
 }  // namespace crossdock

@@ -21,6 +21,9 @@ class Engine {
   // except for a route, which it waits for. Throws the group's failure, if it is known.
   virtual void run(const Operation& operation, const Job& job) = 0;
 
+  // In order with the jobs. All have the same number of rows.
+  virtual void pack(std::span<const Packing> packings, bool unpacks) = 0;
+
   // These count finished jobs only.
   virtual uint64_t peer_bytes_sent() = 0;
   uint64_t network_bytes_sent() { return monitor_->port() != nullptr ? monitor_->port()->bytes_sent() : 0; }

@@ -15,14 +15,20 @@ class Exchange : public Collective {
       : direct_(geometry, operation, {}, direct_limit), direct_limit_(direct_limit), reduction_(reduction) {
     const uint32_t ranks = geometry.ranks();
     const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks);
-    cutter_ = Cutter(geometry, slot, ranks - 1);
+    cutter_ = Cutter(geometry, slot, operation.signature.kind == Kind::kReduce ? 1 : ranks - 1);
     uint64_t chunks = 0;
     for (int peer = 0; peer < geometry.ranks(); ++peer) {
       chunks = greater(chunks, greater(pieces(operation.sent[peer]), pieces(operation.received[peer])));
     }
     const Flight flight = geometry.flight(geometry.inboxes, slot, ranks, chunks);
     inboxes_ = {geometry.layout.payload(), slot, flight.depth};
-    pipeline_ = {chunks, flight.lag, {ranks - 1, reduction.is_copy() ? ranks : 1}};
+    auto tasks_for = [&](const Spans& spans, uint32_t most) {
+      return longest(spans, geometry.ranks()) == 0 ? 0 : (spans.only == Spans::kEveryone ? most : 1);
+    };
+    pipeline_ = {chunks,
+                 flight.lag,
+                 {tasks_for(operation.sent, ranks - 1),
+                  tasks_for(operation.received, reduction.is_copy() ? ranks : 1)}};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return direct_.tasks() + pipeline_.tasks(); }
@@ -34,11 +40,14 @@ class Exchange : public Collective {
     }
     const Task task = pipeline_[ticket - direct_.tasks()];
     const bool sends = task.stage == 0;
-    const int peer = (sends ? ex.others() : ex.everyone()).at(task.index, ex.ranks());
-    const Span span = (sends ? ex.context.sent : ex.context.received)[peer];
+    const Spans& spans = sends ? ex.context.sent : ex.context.received;
+    const int peer = spans.only != Spans::kEveryone
+                         ? spans.only
+                         : (sends ? ex.others() : ex.everyone()).at(task.index, ex.ranks());
+    const Span span = spans[peer];
     const uint32_t piece_bytes = cutter_.piece(span.bytes);
     const Piece piece = piece_of(span, task.chunk, piece_bytes);
-    if (span.bytes <= direct_limit_ || piece.bytes == 0) {
+    if (span.bytes <= direct_limit_ || piece.bytes == 0 || (sends && peer == ex.rank())) {
       return true;
     }
     const bool reused = uint64_t{inboxes_.next_in_slot(task.chunk)} * piece_bytes < span.bytes;

@@ -26,7 +26,10 @@ Job choose_algorithm(const Geometry& geometry, const Operation& operation, Reduc
   if (kind == Kind::kAllReduce ? one_hop : bytes <= limit) {
     return Direct(geometry, operation, reduction, limit);
   }
-  if (kind == Kind::kAllReduce) {
+  // A root reduces everything itself only while that is a few tasks for each of its executors.
+  const bool spreads = kind == Kind::kReduce && ranks > 2 &&
+                       bytes * ranks > uint64_t{3} * geometry.executors * geometry.ring.slot;
+  if (kind == Kind::kAllReduce || spreads) {
     return AllReduce(geometry, operation, reduction);
   }
   return shares ? Job(Share(geometry, operation))

@@ -25,10 +25,13 @@ struct Spans {
   int64_t stride = 0;
   const Span* table = nullptr;  // replaces `first` and `stride` where the spans are irregular
   int only = kEveryone;         // other peers' spans are empty
+  // A short table travels with a launch.
+  bool carries_table = false;
+  std::array<Span, 8> carried{};
 
   CROSSDOCK_SHARED Span operator[](int peer) const {
     if (table != nullptr) {
-      return table[peer];
+      return carries_table ? carried[peer] : table[peer];
     }
     return only == kEveryone || only == peer ? Span{first.data + (stride * peer), first.bytes} : Span{};
   }
@@ -38,6 +41,15 @@ struct Operation {
   Signature signature;
   Spans sent;
   Spans received;
+};
+
+// Rows that lie one after another in a tensor, and `pitch` bytes apart in a buffer that has others too.
+struct Packing {
+  std::byte* loose;
+  std::byte* packed;
+  uint32_t bytes;
+  uint32_t pitch;
+  uint32_t rows;
 };
 
 // What a failed operation does about the work that follows it.
@@ -57,6 +69,7 @@ struct Progress {
   uint64_t commands_taken;  // as last read from the queue
   uint32_t failed;
   uint32_t parties_done;
+  uint32_t credits_owed;  // of a way
   uint32_t blocks_counted;
   uint32_t first_bad_id;  // as the complement of its position, so that zero means none
 };

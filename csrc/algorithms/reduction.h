@@ -70,6 +70,10 @@ constexpr bool is_row_dtype(DType dtype) {
   return dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kFloat32;
 }
 
+constexpr bool is_row_sum(Reduction reduction) {
+  return reduction.op == ReduceOp::kSum && is_row_dtype(reduction.dtype);
+}
+
 // Calls `use` with the Reducer that sums a dtype of expert rows.
 template <class Use>
 CROSSDOCK_SHARED void with_row_summer(DType dtype, Use use) {

@@ -24,13 +24,15 @@ CROSSDOCK_SHARED void announce(Executor& ex) {
 
 // A peer that differs is never ready, and the wait then finds out why.
 template <class Executor>
-CROSSDOCK_SHARED void agree(Executor& ex) {
-  await_all(ex, ex.everyone(),
-            [&](int peer) { return compare_fingerprint(ex.context, ex.sequence, peer) == Verdict::kAgrees; });
+CROSSDOCK_SHARED bool agree(Executor& ex) {
+  return await_all(ex, ex.everyone(), [&](int peer) {
+    return compare_fingerprint(ex.context, ex.sequence, peer) == Verdict::kAgrees;
+  });
 }
 
+// Returns false on failure.
 template <class Executor, class Job>
-CROSSDOCK_SHARED void run_tasks(Executor& ex, const Job& job) {
+CROSSDOCK_SHARED bool run_tasks(Executor& ex, const Job& job) {
   const uint32_t tasks = job.tasks();
   uint32_t ticket = ex.claim();
   if (ticket == 0) {
@@ -42,12 +44,10 @@ CROSSDOCK_SHARED void run_tasks(Executor& ex, const Job& job) {
   }
   for (; ticket < tasks; ticket = ex.claim()) {
     if (!job.run(ex, ticket)) {
-      return;
+      return false;
     }
   }
-  if (ticket == tasks) {
-    agree(ex);
-  }
+  return ticket != tasks || agree(ex);
 }
 
 // A party is a CUDA block or a CPU thread. These are for one of its threads.
@@ -57,8 +57,8 @@ struct Entry {
   bool failed;
 };
 
-CROSSDOCK_SHARED Entry claim_for(Progress& progress, uint64_t launch) {
-  const uint64_t owner = replace_if(progress.owner, 0, launch);
+CROSSDOCK_SHARED Entry claim_for(Progress& progress, uint64_t launch, bool claims = true) {
+  const uint64_t owner = claims ? replace_if(progress.owner, 0, launch) : 0;
   return {.sequence = load_word(progress.sequence),
           .admitted = owner == 0 || owner == launch,
           .failed = load_word(progress.failed) != 0};
@@ -74,25 +74,35 @@ CROSSDOCK_SHARED Entry enter(const Context& context) {
 
 enum class Outcome : uint8_t { kOthersRunning, kSucceeded, kFailed };
 
-CROSSDOCK_SHARED Outcome leave(const Context& context, const Entry& entry, uint32_t parties) {
+// Counts a party as ended. `sound`: nothing has failed in it. The last to end learns of the others.
+CROSSDOCK_SHARED Outcome count_party(Progress& progress, uint32_t parties, bool sound) {
+  constexpr uint32_t kFailure = 1 << 16;
+  const uint32_t mine = sound ? 1 : 1 + kFailure;
+  const uint32_t all = mine + (parties > 1 ? add_ordered(progress.parties_done, mine) : 0);
+  if (all % kFailure != parties) {
+    return Outcome::kOthersRunning;
+  }
+  return all > kFailure ? Outcome::kFailed : Outcome::kSucceeded;
+}
+
+CROSSDOCK_SHARED Outcome leave(const Context& context, const Entry& entry, uint32_t parties, bool sound) {
   Progress& progress = *context.progress;
   if (!entry.admitted) {
     return Outcome::kFailed;
   }
-  if (parties > 1 && add_ordered(progress.parties_done, 1) != parties - 1) {
-    return Outcome::kOthersRunning;
+  const Outcome outcome = count_party(progress, parties, sound);
+  if (outcome == Outcome::kOthersRunning) {
+    return outcome;
   }
-  const bool failed = load_word(progress.failed) != 0;
   progress.parties_done = 0;
   progress.blocks_counted = 0;
   progress.first_bad_id = 0;
   progress.next_ticket = 0;
-  if (failed) {
-    return Outcome::kFailed;
+  if (outcome == Outcome::kSucceeded) {
+    store_word(progress.sequence, entry.sequence + 1);
+    store_word(progress.owner, 0);
   }
-  store_word(progress.sequence, entry.sequence + 1);
-  store_word(progress.owner, 0);
-  return Outcome::kSucceeded;
+  return outcome;
 }
 
 }  // namespace crossdock

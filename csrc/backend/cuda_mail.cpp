@@ -26,12 +26,18 @@ SpareStreams& spare_streams() {
 c10::cuda::CUDAStream take_stream(c10::DeviceIndex device) {
   auto& [mutex, spare] = spare_streams();
   const std::scoped_lock lock(mutex);
-  if (auto node = spare.extract(device)) {
-    return node.mapped();
+  if (!spare.contains(device)) {
+    // Making a stream may wait for every kernel that is running. So make plenty, and PyTorch's too, before
+    // any recv is.
+    constexpr int kAtOnce = 64;
+    c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device);
+    for (int i = 0; i < kAtOnce; ++i) {
+      cudaStream_t stream = nullptr;
+      CROSSDOCK_CUDA_CALL(cudaStreamCreateWithPriority, &stream, cudaStreamNonBlocking, /*priority=*/-1);
+      spare.emplace(device, c10::cuda::getStreamFromExternal(stream, device));
+    }
   }
-  cudaStream_t stream = nullptr;
-  CROSSDOCK_CUDA_CALL(cudaStreamCreateWithPriority, &stream, cudaStreamNonBlocking, /*priority=*/-1);
-  return c10::cuda::getStreamFromExternal(stream, device);
+  return spare.extract(device).mapped();
 }
 
 // A rank's messages to itself, each with its recv.

@@ -3,8 +3,8 @@
 
 #include "backend/cuda_mail.h"
 #include "backend/cuda_work.h"
+#include "backend/fusion.h"
 #include "backend/nccl.h"
-#include "backend/request.h"
 #include "transport/cuda_calls.h"
 
 namespace crossdock {
@@ -22,14 +22,13 @@ class CudaQueue : public Queue {
 
   WorkPtr submit_collective(Call call, std::vector<Request> requests) override {
     return in_order(std::move(call), [&](Launch launch) {
+      if (!nccl_ || !std::ranges::all_of(requests, Nccl::takes, &Request::reduction)) {
+        return perform_together(requests, engine_for(launch));
+      }
       for (const Request& request : requests) {
-        if (nccl_ && Nccl::takes(request.reduction())) {
-          request.perform(nccl_->ranks(), /*in_stages=*/true, [&](const Operation& operation, Reduction how) {
-            nccl_->run(operation, how, launch.timeout);
-          });
-        } else {
-          request.perform(engine_for(launch));
-        }
+        const Request::Staged staged(request, nccl_->ranks(), /*in_stages=*/true);
+        nccl_->run(staged.operation, staged.reduction(), launch.timeout);
+        staged.deliver();
       }
     });
   }

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "backend/request.h"
+#include "backend/fusion.h"
 #include "backend/torch_store.h"
 
 namespace crossdock {
@@ -22,11 +22,8 @@ Queue::Queue(Meeting meeting, Settings settings)
     : settings_(std::move(settings)), meeting_(std::move(meeting)) {}
 
 WorkPtr Queue::submit_collective(Call call, std::vector<Request> requests) {
-  return submit(std::move(call), [requests = std::move(requests)](Engine& engine) {
-    for (const Request& request : requests) {
-      request.perform(engine);
-    }
-  });
+  return submit(std::move(call),
+                [requests = std::move(requests)](Engine& engine) { perform_together(requests, engine); });
 }
 
 void Queue::finish(std::chrono::milliseconds /*timeout*/) {

@@ -169,46 +169,45 @@ at::Tensor Request::scaled(const at::Tensor& tensor) const {
       .to(tensor.dtype());
 }
 
-void Request::perform(Engine& engine) const {
-  const Geometry& geometry = engine.geometry();
-  perform(geometry.ranks(), geometry.atlas != nullptr, [&](const Operation& operation, Reduction reduction) {
-    engine.run(operation, choose_algorithm(geometry, operation, reduction));
-  });
-}
-
-void Request::perform(int ranks, bool in_stages,
-                      c10::function_ref<void(const Operation&, Reduction)> carry) const {
+Request::Staged::Staged(const Request& request, int ranks, bool in_stages)
+    : request_(request), arithmetic_(in_stages ? request.arithmetic_.in_stages() : request.arithmetic_) {
   // Collectives are invisible to autograd.
   const c10::InferenceMode inference;
-  const Arithmetic arithmetic = in_stages ? arithmetic_.in_stages() : arithmetic_;
-  std::vector<at::Tensor> inputs;
-  for (const at::Tensor& tensor : sent_.tensors()) {
-    inputs.push_back(dense(arithmetic.widen(scaled(tensor))));
+  const Side& sent = request.sent_;
+  for (const at::Tensor& tensor : sent.tensors()) {
+    inputs_.push_back(dense(arithmetic_.widen(request.scaled(tensor))));
   }
-  std::vector<at::Tensor> results;
-  for (const at::Tensor& tensor : received_.tensors()) {
-    if (inputs.size() == 1 && tensor.is_same(sent_.tensors()[0]) && signature_.kind != Kind::kAllToAll) {
-      results.push_back(inputs[0]);
+  for (const at::Tensor& tensor : request.received_.tensors()) {
+    if (inputs_.size() == 1 && tensor.is_same(sent.tensors()[0]) &&
+        request.signature_.kind != Kind::kAllToAll) {
+      results_.push_back(inputs_[0]);
+    } else if (arithmetic_.converts()) {
+      results_.push_back(at::empty(tensor.sizes(), tensor.options().dtype(arithmetic_.carrier())));
     } else {
-      results.push_back(arithmetic.converts()
-                            ? at::empty(tensor.sizes(), tensor.options().dtype(arithmetic.carrier()))
-                            : dense_like(tensor));
+      results_.push_back(dense_like(tensor));
     }
   }
-
-  std::vector<Span> sent_table;
-  std::vector<Span> received_table;
-  Operation operation{signature_, sent_.spans(inputs, sent_table), received_.spans(results, received_table)};
-  if (results_overwrite_inputs(operation, ranks)) {
-    for (at::Tensor& input : inputs) {
+  operation = {request.signature_, sent.spans(inputs_, sent_table_),
+               request.received_.spans(results_, received_table_)};
+  if (request.results_overwrite_inputs(operation, ranks)) {
+    for (at::Tensor& input : inputs_) {
       input = input.clone();
     }
-    operation.sent = sent_.spans(inputs, sent_table);
+    operation.sent = sent.spans(inputs_, sent_table_);
   }
-  carry(operation, arithmetic.reduction());
-  for (size_t i = 0; i < results.size(); ++i) {
-    copy_back(received_.tensors()[i], arithmetic.narrow(results[i]));
+}
+
+void Request::Staged::deliver() const {
+  for (size_t i = 0; i < results_.size(); ++i) {
+    copy_back(request_.received_.tensors()[i], arithmetic_.narrow(results_[i]));
   }
+}
+
+void Request::perform(Engine& engine) const {
+  const Geometry& geometry = engine.geometry();
+  const Staged staged(*this, geometry.ranks(), geometry.atlas != nullptr);
+  engine.run(staged.operation, choose_algorithm(geometry, staged.operation, staged.reduction()));
+  staged.deliver();
 }
 
 }  // namespace crossdock

@@ -1,8 +1,6 @@
 // A collective in terms of tensors, and how it is checked and carried out.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "algorithms/engine.h"
@@ -22,6 +20,7 @@ class Side {
   static Side listed(const char* argument, const std::vector<at::Tensor>& tensors, int ranks);
 
   [[nodiscard]] const std::vector<at::Tensor>& tensors() const { return tensors_; }
+  [[nodiscard]] bool is_even() const { return uneven_bytes_.empty(); }
   [[nodiscard]] int64_t elements() const;
   [[nodiscard]] uint64_t bytes_for(int peer) const;
 
@@ -39,17 +38,39 @@ class Side {
 
 class Request {
  public:
+  // The operation, on dense stand-ins for the tensors.
+  class Staged {
+   public:
+    // `in_stages`: partial results will be reduced.
+    Staged(const Request& request, int ranks, bool in_stages);
+    Staged(const Staged&) = delete;
+    Staged& operator=(const Staged&) = delete;
+
+    [[nodiscard]] Reduction reduction() const { return arithmetic_.reduction(); }
+    // Once the operation has run.
+    void deliver() const;
+
+    Operation operation;
+
+   private:
+    const Request& request_;
+    Arithmetic arithmetic_;
+    std::vector<at::Tensor> inputs_;
+    std::vector<at::Tensor> results_;
+    std::vector<Span> sent_table_;
+    std::vector<Span> received_table_;
+  };
+
   // `signature` needs its kind, elements and root. Throws if the two sides do not fit together.
   Request(Signature signature, Side sent, Side received, int rank, const c10d::ReduceOp* op = nullptr);
 
+  [[nodiscard]] const Signature& signature() const { return signature_; }
   [[nodiscard]] const Side& sent() const { return sent_; }
   [[nodiscard]] const Side& received() const { return received_; }
   [[nodiscard]] const at::Tensor& example() const;
 
   [[nodiscard]] Reduction reduction() const { return arithmetic_.reduction(); }
 
-  // Has `carry` run the operation on dense stand-ins. `in_stages`: it reduces partial results.
-  void perform(int ranks, bool in_stages, c10::function_ref<void(const Operation&, Reduction)> carry) const;
   void perform(Engine& engine) const;
 
  private:

@@ -66,6 +66,15 @@ CROSSDOCK_SHARED uint32_t count_bits(uint32_t bits) {
 #endif
 }
 
+// Of bits that are not all zero.
+CROSSDOCK_SHARED int highest_bit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(static_cast<int>(bits));
+#else
+  return 31 - std::countl_zero(bits);
+#endif
+}
+
 CROSSDOCK_SHARED bool is_aligned(const void* pointer, uintptr_t unit) {
   return reinterpret_cast<uintptr_t>(pointer) % unit == 0;
 }

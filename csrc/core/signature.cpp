@@ -23,6 +23,9 @@ std::string describe_collective(const Signature& s) {
   if (s.kind != Kind::kAllToAll) {
     details += text(", ", s.elements, " elements");
   }
+  if (s.experts != 0) {
+    details += text(" in ", s.experts, " tensors whose sizes hash to ", s.routing);
+  }
   if (s.op != ReduceOp::kNone) {
     details += text(", ", name(s.op));
   }

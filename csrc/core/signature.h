@@ -58,9 +58,9 @@ struct Signature {
   uint8_t flags = 0;
   uint16_t root = 0;
   uint64_t elements = 0;  // of the whole collective, or of one row
-  uint16_t experts = 0;
+  uint16_t experts = 0;   // or how many tensors a collective has packed
   uint8_t top_k = 0;
-  uint32_t routing = 0;  // which dispatch this belongs to, modulo 2^24
+  uint32_t routing = 0;  // which dispatch this belongs to, modulo 2^24; or a hash of those tensors' sizes
 };
 
 // A signature as it travels, 48 bits to a word. The last word differs by pair of ranks: the bytes

@@ -52,10 +52,8 @@ Error explain_mail_mismatch(const Fault& fault, const Roster& roster) {
 
 Error explain_mail_timeout(const Fault& fault, const Roster& roster, const std::string& what) {
   const char* hint =
-      fault.mail.kind == Mail::Kind::kSend
-          ? "; a long send waits for its recv, so exchange with isend or batch_isend_irecv"
-          : "; the first use of any PyTorch kernel after an irecv blocks until that has ended, "
-            "so exchange with batch_isend_irecv";
+      "; until an unbatched send or recv has ended, it blocks the first use of any PyTorch kernel and may "
+      "hold up later ones, so exchange with batch_isend_irecv";
   const std::vector<int> late = awaited_by(fault, roster);
   return roster.error(text(roster.describe(late), " did not answer ", what, " within the timeout of ",
                            static_cast<double>(fault.timeout_ns) / 1e9, " s", fault.mail.on_gpu ? hint : ""),

@@ -84,8 +84,18 @@ void Engine::run(const Operation& operation, const Job& job) {
         add_relaxed(progress_->peer_bytes_sent, executor.peer_bytes_sent);
       },
       job);
-  if (leave(context, entry, 1) == Outcome::kFailed) {
+  if (leave(context, entry, 1, load_word(progress_->failed) == 0) == Outcome::kFailed) {
     monitor_->check();
+  }
+}
+
+void Engine::pack(std::span<const Packing> packings, bool unpacks) {
+  for (const Packing& packing : packings) {
+    for (size_t row = 0; row < packing.rows; ++row) {
+      std::byte* loose = packing.loose + (row * packing.bytes);
+      std::byte* packed = packing.packed + (row * packing.pitch);
+      std::copy_n(unpacks ? packed : loose, packing.bytes, unpacks ? loose : packed);
+    }
   }
 }
 

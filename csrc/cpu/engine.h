@@ -14,6 +14,7 @@ class Engine : public crossdock::Engine {
   Engine(const Meeting& meeting, const Settings& settings);
 
   void run(const Operation& operation, const Job& job) override;
+  void pack(std::span<const Packing> packings, bool unpacks) override;
   uint64_t peer_bytes_sent() override { return load_word(progress_->peer_bytes_sent); }
 
  private:

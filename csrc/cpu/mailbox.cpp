@@ -145,7 +145,8 @@ bool Mailbox::move_chunk(Correspondent& other, const Way& way, uint64_t& positio
   const bool streaming = !way.sends() && letter.span.bytes >= kStreamingBytes;
   Executor executor(other.context, 0, workspace_, {.streaming = streaming});
   const Piece piece = way.piece(letter.span, letter.chunks_moved);
-  way.copy(executor, position, piece);
+  // On the CPU a stub follows its packets, so they need no wait.
+  way.move(executor, position, piece, letter.envelope, [](auto take) { return take(); });
   way.answer(executor, position++, letter.envelope, piece.bytes);
   if (streaming) {
     finish_streaming();
@@ -156,7 +157,9 @@ bool Mailbox::move_chunk(Correspondent& other, const Way& way, uint64_t& positio
 
 bool Mailbox::send_next(Correspondent& to) {
   CommandQueue* queue = to.out.commands();
-  const bool sends = !to.outgoing.empty() && to.out.is_ready(to.sent) && to.out.obstacle() == Cause::kNone;
+  Envelope unused{};
+  const bool sends =
+      !to.outgoing.empty() && to.out.is_ready(to.sent, unused) && to.out.obstacle() == Cause::kNone;
   if (sends && move_chunk(to, to.out, to.sent, *to.outgoing.front())) {
     to.leaving.push_back(std::move(to.outgoing.front()));
     to.outgoing.pop_front();
@@ -177,11 +180,11 @@ bool Mailbox::send_next(Correspondent& to) {
 }
 
 bool Mailbox::receive_next(int peer, Correspondent& from, bool stalled) {
-  if (!from.in.is_ready(from.received)) {
+  Envelope envelope{};
+  if (!from.in.is_ready(from.received, envelope)) {
     return false;
   }
   if (!from.incoming) {
-    const Envelope envelope = from.in.envelope(from.received);
     from.incoming = take_wanted(peer, envelope);
     // What is wanted may be behind this message, and its sender may wait for us as we wait for it.
     const bool in_the_way =

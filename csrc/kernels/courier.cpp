@@ -59,7 +59,8 @@ void Courier::launch(std::span<const Letter> letters, std::chrono::nanoseconds t
     if (legs.empty() || legs.back().progress != passage.progress) {
       legs.push_back({passage.way, passage.progress, static_cast<uint32_t>(items.size()), 0, 0});
       if (passage.way.is_far()) {
-        alert_proxy(*passage.way.commands(), passage.port, letter.sends ? 1 : 0, context, stream);
+        alert_proxy(*passage.way.commands(), proxy_->doorbell(), passage.port, letter.sends ? 1 : 0, context,
+                    stream);
       }
       budget = greater(budget, passage.sms);
     }

@@ -37,6 +37,7 @@ class Courier {
   int device_;
   cudaStream_t stream_;
   int teams_per_sm_;
+  std::shared_ptr<Proxy> proxy_ = Proxy::shared();
   uint64_t launches_ = 0;
   std::shared_ptr<Link::Counters> counters_;
   std::mutex mutex_;

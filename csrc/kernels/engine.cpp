@@ -50,15 +50,14 @@ void poll_while_graph_lasts(cudaStream_t stream, const std::shared_ptr<std::atom
 
 }  // namespace
 
-void alert_proxy(CommandQueue& commands, Port* port, int track, const Context& context, cudaStream_t stream) {
+void alert_proxy(CommandQueue& commands, Doorbell& doorbell, Port* port, int track, const Context& context,
+                 cudaStream_t stream) {
   if (!context.far.captured) {
     store_flag(commands.launched[track], context.launch);
   } else if (port != nullptr) {
     poll_while_graph_lasts(stream, port->graphs());
   }
-  if (port != nullptr) {
-    port->doorbell().ring();
-  }
+  doorbell.ring();
 }
 
 Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cudaStream_t stream)
@@ -143,9 +142,10 @@ bool Engine::try_gpu_windows(Mesh& mesh, uint64_t bytes, int device) {
   // is fresh, because new GPU memory may hold an earlier probe.
   const uint64_t probe = mesh.gather(host_nanoseconds())[0];
   mesh.require([&] {
-    for (const uint64_t half : {0, 1}) {
-      CROSSDOCK_CUDA_CALL(cudaMemsetAsync, mine + (half * bytes / 2), 0, layout.control_bytes(), stream_);
-    }
+    CROSSDOCK_CUDA_CALL(cudaMemsetAsync, mine, 0, bytes, stream_);
+    CROSSDOCK_CUDA_CALL(cudaStreamSynchronize, stream_);
+  });
+  mesh.require([&] {
     launch_probe(first, bytes, mesh.seats(), mesh.seat(), layout.payload(), probe, stream_);
     CROSSDOCK_CUDA_CALL(cudaStreamSynchronize, stream_);
   });
@@ -176,7 +176,10 @@ void Engine::run(const Operation& operation, const Job& job) {
   Context context = context_for(operation, host_waits ? Ending::kReport : ending_);
   Span* table = tables_.get();
   for (Spans* spans : {&context.sent, &context.received}) {
-    if (spans->table != nullptr) {
+    if (spans->table != nullptr && geometry_.ranks() <= std::ssize(spans->carried)) {
+      std::copy_n(spans->table, geometry_.ranks(), spans->carried.begin());
+      spans->carries_table = true;
+    } else if (spans->table != nullptr) {
       upload(table, std::as_bytes(std::span(spans->table, geometry_.ranks())), stream_);
       spans->table = table;
       table += kMaxRanks;
@@ -184,7 +187,7 @@ void Engine::run(const Operation& operation, const Job& job) {
   }
   if (port != nullptr) {
     context.far.captured = captured;
-    alert_proxy(*port->commands(), port, 0, context, stream_);
+    alert_proxy(*port->commands(), port->doorbell(), port, 0, context, stream_);
   }
   launch(context, job, grid_, stream_);
   if (host_waits) {

@@ -7,8 +7,9 @@
 namespace crossdock::gpu {
 
 // Before a launch that posts commands, because under CUDA_LAUNCH_BLOCKING that returns only when the kernel
-// has ended. A port that is yet to be made will look at `commands` first.
-void alert_proxy(CommandQueue& commands, Port* port, int track, const Context& context, cudaStream_t stream);
+// has ended. `port` is null while it is being made.
+void alert_proxy(CommandQueue& commands, Doorbell& doorbell, Port* port, int track, const Context& context,
+                 cudaStream_t stream);
 
 // Runs jobs as kernels on one GPU, which must be current in every call.
 class Engine : public crossdock::Engine {
@@ -20,6 +21,9 @@ class Engine : public crossdock::Engine {
   void use_stream(cudaStream_t stream) { stream_ = stream; }
 
   void run(const Operation& operation, const Job& job) override;
+  void pack(std::span<const Packing> packings, bool unpacks) override {
+    launch_packing(packings, unpacks, stream_);
+  }
   uint64_t peer_bytes_sent() override;
   [[nodiscard]] int sms() const { return grid_.sms; }
 

@@ -5,50 +5,64 @@
 #include "kernels/block.cuh"
 #include "kernels/ending.cuh"
 #include "kernels/launch.h"
+#include "kernels/lone_warp.cuh"
 #include "kernels/team.cuh"
 #include "transport/cuda_calls.h"
 
 namespace crossdock::gpu {
 namespace {
 
-// Every thread of the block. `entry` is thread 0's.
+// Every thread of the block. `sound`: nothing of this thread's has failed.
 template <class Algorithm>
 __device__ __forceinline__ void conclude(const Context& context, const Algorithm& job, const Entry& entry,
-                                         uint64_t peer_bytes_sent) {
-  if (__any_sync(kWholeWarp, peer_bytes_sent != 0)) {
-    peer_bytes_sent = warp_sum(peer_bytes_sent);
-    if (threadIdx.x % kWarp == 0) {
-      add_relaxed(context.progress->peer_bytes_sent, peer_bytes_sent);
-    }
+                                         uint64_t peer_bytes_sent, bool sound) {
+  if (peer_bytes_sent != 0) {
+    add_relaxed(context.progress->peer_bytes_sent, peer_bytes_sent);
   }
-  __syncthreads();
-  const Outcome outcome = threadIdx.x == 0 ? leave(context, entry, gridDim.x) : Outcome::kOthersRunning;
+  sound = __syncthreads_and(static_cast<int>(sound)) != 0;
+  const Outcome outcome =
+      threadIdx.x == 0 ? leave(context, entry, gridDim.x, sound) : Outcome::kOthersRunning;
   if (outcome != Outcome::kOthersRunning && context.ending == Ending::kReport) {
     store_flag(context.status->reported, context.launch);
   }
   if (kIsFar<Algorithm> && outcome != Outcome::kOthersRunning && !context.far.captured) {
     store_flag(context.far.commands->finished[0], context.launch);
   }
-  if (__syncthreads_or(static_cast<int>(outcome == Outcome::kFailed)) != 0) {
+  if (gridDim.x == 1 ? !sound : __syncthreads_or(static_cast<int>(outcome == Outcome::kFailed)) != 0) {
     end_in_failure(context, job, *context.status);
   }
 }
 
-__global__ void __launch_bounds__(Block::kMostThreads, 1)
+// Its time is a few trips to L2, so whatever can share a trip does: the last warp sees to the fingerprints
+// while the others move the data.
+__global__ void __launch_bounds__(Block::kMostThreads + kWarp, 1)
     direct_kernel(const __grid_constant__ Context context, const __grid_constant__ Direct job) {
   __shared__ BlockMemory memory;
   __shared__ Entry entry;
-  uint32_t ticket = 0;
-  if (threadIdx.x == 0) {
-    ticket = Block::take_ticket(context, 0);
+  const bool clerks = Block::lane() >= Block::width();
+  if (Block::lane() == Block::width()) {
+    memory.first_ticket = Block::first_ticket(context);
     entry = enter(context);
+  } else if (const uint64_t at = Block::lane() * kSector; at < job.leading_bytes()) {
+    ptx::prefetch(context.sent.first.data + at);
   }
   __syncthreads();
-  Block block(context, entry.sequence, memory, ticket);
-  if (entry.admitted && !entry.failed) {
-    run_tasks(block, job);
+  uint32_t ticket = memory.first_ticket;
+  bool sound = entry.admitted && !entry.failed;
+  uint64_t peer_bytes_sent = 0;
+  if (!clerks) {
+    Block block(context, entry.sequence, memory);
+    // With a block for each task, none needs a second.
+    for (; sound && ticket<job.tasks(); ticket = job.tasks()> gridDim.x ? block.claim() : job.tasks()) {
+      sound = job.run(block, ticket);
+    }
+    peer_bytes_sent = block.peer_bytes_sent;
+  } else if (sound && ticket == 0) {
+    LoneWarp clerk(context, entry.sequence);
+    announce(clerk);
+    sound = agree(clerk);
   }
-  conclude(context, job, entry, block.peer_bytes_sent);
+  conclude(context, job, entry, peer_bytes_sent, sound);
 }
 
 // The block's last warp is the signaller, and the others form teams.
@@ -73,17 +87,20 @@ __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 
   __syncthreads();
 
   uint64_t peer_bytes_sent = 0;
-  if (entry.admitted && !entry.failed) {
+  bool sound = entry.admitted && !entry.failed;
+  if (sound) {
     if (signals) {
       signaller.serve(ExecutorBase(context, entry.sequence, 0), teams);
+      // A launch that overlaps this one may have taken its tickets.
+      sound = load_word(context.progress->failed) == 0;
     } else {
       Team team(context, entry.sequence, memories[Stage::team()], signaller, ticket, bulk_copies);
-      run_tasks(team, job);
+      sound = run_tasks(team, job);
       team.finish();
       peer_bytes_sent = team.peer_bytes_sent;
     }
   }
-  conclude(context, job, entry, peer_bytes_sent);
+  conclude(context, job, entry, peer_bytes_sent, sound);
 }
 
 using SomeWords = std::array<uint64_t, 256>;
@@ -99,8 +116,9 @@ __global__ void probe_kernel(std::byte* first, uint64_t stride, uint64_t value) 
 void launch_one(const Context& context, const Direct& job, const Grid& grid, cudaStream_t stream) {
   const uint32_t blocks = lesser(greater(job.tasks(), 1), grid.sms);
   const uint32_t packets = job.packets_per_task(context.layout.ranks());
-  const uint32_t threads = lesser(round_up(greater(packets / 2, 1), kWarp), Block::kMostThreads);
-  direct_kernel<<<blocks, threads, 0, stream>>>(context, job);
+  const uint32_t threads =
+      lesser(round_up(greater(packets / kPacketsInFlight, 1), kWarp), Block::kMostThreads);
+  direct_kernel<<<blocks, threads + kWarp, 0, stream>>>(context, job);
 }
 
 template <class Algorithm>
@@ -149,6 +167,7 @@ int load_kernels(const cudaDeviceProp& gpu) {
   }
   load(direct_kernel);
   load(upload_kernel);
+  load_packing();
   return load_team_kernels(gpu.sharedMemPerBlockOptin, static_cast<Job*>(nullptr));
 }
 

@@ -19,6 +19,9 @@ int load_kernels(const cudaDeviceProp& gpu);
 
 void launch(const Context& context, const Job& job, const Grid& grid, cudaStream_t stream);
 
+void load_packing();
+void launch_packing(std::span<const Packing> packings, bool unpacks, cudaStream_t stream);
+
 // Copies whole words to the GPU in kernel arguments, which a CUDA graph captures by value.
 void upload(void* to, std::span<const std::byte> from, cudaStream_t stream);
 

@@ -24,23 +24,25 @@ __device__ __forceinline__ uint64_t nanoseconds() {
   return time;
 }
 
-template <int kThreads>
-__device__ __forceinline__ void barrier(int id) {
+__device__ __forceinline__ void barrier(int id, int threads) {
   __syncwarp();
-  asm volatile("barrier.sync.aligned %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  asm volatile("barrier.sync.aligned %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-template <int kThreads>
-__device__ __forceinline__ bool barrier_all(int id, bool vote) {
+__device__ __forceinline__ bool barrier_all(int id, int threads, bool vote) {
   uint32_t result;
   __syncwarp();
   asm volatile(
       "{ .reg .pred mine, all; setp.ne.u32 mine, %3, 0;"
       "barrier.red.and.aligned.pred all, %1, %2, mine; selp.u32 %0, 1, 0, all; }"
       : "=r"(result)
-      : "r"(id), "n"(kThreads), "r"(uint32_t{vote})
+      : "r"(id), "r"(threads), "r"(uint32_t{vote})
       : "memory");
   return result != 0;
+}
+
+__device__ __forceinline__ void prefetch(const std::byte* data) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(data));
 }
 
 // Policies for L2.

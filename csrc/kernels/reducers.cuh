@@ -7,7 +7,6 @@ namespace crossdock::gpu {
 
 // The most columns of `bytes` that `inputs` rows can stage.
 __device__ __forceinline__ uint32_t tile_for(uint32_t bytes, int inputs) {
-  constexpr uint32_t kSector = 32;
   const uint32_t padded = round_up(bytes, kVector);
   if (padded * inputs <= Stage::kBytes) {
     return padded;

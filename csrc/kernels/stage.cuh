@@ -30,8 +30,8 @@ class Stage {
 
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kTeamThreads); }
   __device__ static int team() { return static_cast<int>(threadIdx.x / kTeamThreads); }
-  __device__ static void sync() { ptx::barrier<kTeamThreads>(team() + 1); }
-  __device__ static bool all(bool vote) { return ptx::barrier_all<kTeamThreads>(team() + 1, vote); }
+  __device__ static void sync() { ptx::barrier(team() + 1, kTeamThreads); }
+  __device__ static bool all(bool vote) { return ptx::barrier_all(team() + 1, kTeamThreads, vote); }
 
   __device__ std::byte* data() { return memory_.stage.data(); }
   __device__ TeamMemory& memory() { return memory_; }

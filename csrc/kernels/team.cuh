@@ -71,7 +71,7 @@ class Team : public KernelExecutor {
   __device__ __forceinline__ void fan_out(Shape shape) { gpu::fan_out(stage_, shape); }
 
   __device__ __forceinline__ void reduce(Shape shape, Reduction reduction, Flow flow, std::byte* mirror) {
-    if (reduction.op == ReduceOp::kSum && is_row_dtype(reduction.dtype)) {
+    if (is_row_sum(reduction)) {
       weighted_sum(shape, reduction.dtype, nullptr, flow, mirror);
     } else {
       reduce_rows(stage_, shape, nullptr, mirror, flow, AnyReducer{reduction});

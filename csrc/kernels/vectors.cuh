@@ -7,6 +7,7 @@
 namespace crossdock::gpu {
 
 inline constexpr uint32_t kVector = kVectorBytes;
+inline constexpr uint32_t kSector = 32;
 
 // Up to sixteen bytes, and zeros after them. Reads aligned words, the first of which may begin before
 // `from`, and shifts them into place.
@@ -148,7 +149,7 @@ struct Staged {
 };
 
 // Reduces kAtOnce vectors of each input, `step` bytes apart. More at once hide each other's latency.
-template <class Reducer, int kAtOnce = 1>
+template <class Reducer, int kAtOnce = 1, int kUnrolled = 1>
 __device__ __forceinline__ std::array<uint4, kAtOnce> reduce_vectors(Staged inputs, uint32_t step = 0) {
   auto vector = [&](int input, int i) {
     return *reinterpret_cast<const uint4*>(inputs.first + (input * inputs.pitch) + (i * step));
@@ -159,7 +160,7 @@ __device__ __forceinline__ std::array<uint4, kAtOnce> reduce_vectors(Staged inpu
   for (int i = 0; i < kAtOnce; ++i) {
     sums[i] = {vector(0, i), weight(0)};
   }
-#pragma unroll 1
+#pragma unroll kUnrolled
   for (int input = 1; input < inputs.count; ++input) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

@@ -76,9 +76,6 @@ class Layout {
   }
   [[nodiscard]] constexpr uint32_t payload() const { return payload_; }
 
-  // The bytes at the start of a half that must be zero before its first use.
-  [[nodiscard]] constexpr uint32_t control_bytes() const { return payload_; }
-
  private:
   static constexpr uint32_t kWord = sizeof(uint64_t);
   static constexpr uint32_t kFlagRows = static_cast<uint32_t>(FlagRow::kCount);

@@ -8,7 +8,7 @@ namespace crossdock {
 class Pairing {
  public:
   // Enough slots to keep a link busy. Both ranks of a pair have one such window.
-  static constexpr uint64_t kWindowBytes = 4 * kMiB;
+  static constexpr uint64_t kWindowBytes = 6 * kMiB;
 
   explicit Pairing(Meeting group) : group_(std::move(group)) {}
 

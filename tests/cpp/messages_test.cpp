@@ -22,12 +22,12 @@ bool deliver(Engine& engine, const std::vector<Delivery::Leg>& legs, const std::
   constexpr int kLanes = 2;
   const Delivery job(legs.data(), static_cast<int>(legs.size()), items.data());
   const Context context = make_context(engine.station(), {}, std::chrono::seconds(60), 1, Ending::kReport);
-  std::vector<uint64_t> positions(legs.size());
+  std::vector<Delivery::Start> starts(legs.size());
   std::vector<Delivery::Hand> hands(teams);
   for (int i = 0; i < job.legs(); ++i) {
-    positions[i] = job.enter(context, i).sequence;
+    job.enter(context, i, starts[i]);
     for (int team = 0; team < teams; ++team) {
-      job.deal(hands[team], i, team, teams);
+      job.deal(hands[team], i, {static_cast<uint32_t>(team), static_cast<uint32_t>(teams), teams == 2});
     }
   }
   std::atomic<bool> ok = true;
@@ -39,7 +39,7 @@ bool deliver(Engine& engine, const std::vector<Delivery::Leg>& legs, const std::
       for (int lane = 0; lane < kLanes; ++lane) {
         lanes.emplace_back([&, lane] {
           Team executor(context, 0, state, lane, 0);
-          if (!job.run(executor, hand, positions.data())) {
+          if (!job.run(executor, hand, starts.data())) {
             ok = false;
           }
         });
@@ -47,7 +47,7 @@ bool deliver(Engine& engine, const std::vector<Delivery::Leg>& legs, const std::
     }
   }
   for (int i = 0; i < job.legs(); ++i) {
-    job.leave(i, positions[i], !ok);
+    job.leave(i, starts[i], !ok);
   }
   return ok;
 }
@@ -55,7 +55,7 @@ bool deliver(Engine& engine, const std::vector<Delivery::Leg>& legs, const std::
 TEST_CASE("a batch exchanges with a peer that takes one message at a time") {
   const Group group{GENERATE("aa", "ab")};
   const uint32_t depth = GENERATE(1, 4);
-  const int teams = GENERATE(1, 3);
+  const int teams = GENERATE(1, 2, 3);
   on_threads(2, [&](int me) {
     cpu::Engine engine(group.meeting(me), {.window_bytes = Pairing::kWindowBytes, .max_depth = depth});
     std::array<Progress, 2> progress{};

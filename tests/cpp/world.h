@@ -154,7 +154,7 @@ class World {
         }
       }
     }
-    return leave(context, entry, 1) == Outcome::kSucceeded;
+    return leave(context, entry, 1, load_word(context.progress->failed) == 0) == Outcome::kSucceeded;
   }
 
  private:

@@ -48,15 +48,39 @@ class Tensors:
     def all_reduce(self) -> Call:
         return Call(partial(dist.all_reduce, self._mine), self._holds_sum)
 
-    def all_reduce_coalesced(self) -> Call:
-        rows = list(self._mine)
+    def _coalesced(self, call: Callable[..., object], *sides: Tensor) -> Callable[..., None]:
+        """One call for each row of the sides."""
+        rows = list(zip(*sides, strict=True))
 
         def run(group: dist.ProcessGroup) -> None:
             with dist.distributed_c10d._coalescing_manager(group):
-                for row in rows:
-                    dist.all_reduce(row, group=group)
+                for tensors in rows:
+                    call(*tensors, group=group)
 
-        return Call(run, self._holds_sum)
+        return run
+
+    def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The input as a row for each coalesced call, room for as much, and room for a rank's share of it."""
+        share = self._elements // self._ranks
+        rows = self._mine[:, : share * self._ranks].contiguous()
+        return rows, torch.empty_like(rows), torch.empty_like(rows[:, :share]).contiguous()
+
+    def all_reduce_coalesced(self) -> Call:
+        return Call(self._coalesced(dist.all_reduce, self._mine), self._holds_sum)
+
+    def all_gather_coalesced(self) -> Call:
+        rows, out, share = self._parts()
+        width = share.shape[1]
+        run = self._coalesced(dist.all_gather_into_tensor, out, share.copy_(rows[:, :width]))
+        return Call(
+            run, lambda: torch.equal(out, torch.cat([t[:, :width].clone() for t in self._inputs()], 1))
+        )
+
+    def reduce_scatter_coalesced(self) -> Call:
+        rows, _, share = self._parts()
+        parts = (t.narrow(1, self._rank * share.shape[1], share.shape[1]) for t in self._inputs())
+        run = self._coalesced(dist.reduce_scatter_tensor, share, rows)
+        return Call(run, lambda: torch.equal(share, sum(parts, torch.zeros_like(share))))
 
     def reduce(self) -> Call:
         return Call(partial(dist.reduce, self._mine, 0), lambda: self._rank > 0 or self._holds_sum())
@@ -145,7 +169,8 @@ class Others:
     def all_reduce_sparse(self) -> Call:
         """256 rows from each rank, of an embedding of width 128."""
         rows = torch.arange(256, device=self._device)[None] * (self._rank + 1)
-        mine = torch.sparse_coo_tensor(rows, rows.new_ones(256, 128).float(), (256 * self._ranks, 128))
+        with torch.sparse.check_sparse_tensor_invariants():
+            mine = torch.sparse_coo_tensor(rows, rows.new_ones(256, 128).float(), (256 * self._ranks, 128))
 
         def run(group: dist.ProcessGroup) -> None:
             total[0] = mine.clone()

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "backend/request.h"
+
+namespace crossdock {
+
+// Performs a coalesced call. Neighbours that are short and alike become one operation on a packed copy.
+void perform_together(std::span<const Request> requests, Engine& engine);
+
+}  // namespace crossdock
