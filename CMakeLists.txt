@@ -46,6 +46,7 @@ add_library(crossdock_core STATIC
   csrc/algorithms/job.cpp
   csrc/kernels/topology.cpp
   csrc/cpu/courier.cpp
+  csrc/cpu/crew.cpp
   csrc/cpu/engine.cpp
   csrc/cpu/mailbox.cpp
   csrc/cpu/movers.cpp

@@ -240,7 +240,7 @@ def many_at_once(me):
     gathered = [torch.empty_like(tensor) for tensor in mine]
     group.allgather_into_tensor_coalesced(gathered, parts).wait()
     totals = [tensor.clone() for tensor in mine]
-    for first, end in [(0, 4), (4, 44)]:
+    for first, end in [(0, 4), (4, 9), (9, 44)]:
         dist.all_reduce_coalesced(totals[first:end])
     for tensor, each in [*zip(gathered, inputs, strict=True), *zip(totals[:44], inputs, strict=False)]:
         assert_equal(tensor, sum(each))

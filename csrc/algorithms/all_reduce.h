@@ -7,21 +7,23 @@ namespace crossdock {
 
 // A chunk has one piece per rank. Each piece is pushed to its rank, reduced there once, so that all
 // get the same bits, and pulled back from that rank's ring. A rank sends 2(n-1)/n of the bytes.
-// In a reduce, only the root pulls.
+// In a reduce, only the root pulls, and in return it has no piece.
 class AllReduce : public Collective {
  public:
   AllReduce(const Geometry& geometry, const Operation& operation, Reduction reduction)
       : reduction_(reduction), root_(operation.sent.only) {
     const uint32_t ranks = geometry.ranks();
     const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks + 1);
-    const uint64_t share = ceil_div(operation.sent.first.bytes, ranks);
+    const bool rooted = root_ != Spans::kEveryone;
+    const bool pulls = operation.received.first.bytes > 0;
+    const uint64_t share = ceil_div(operation.sent.first.bytes, rooted ? ranks - 1 : ranks);
     piece_bytes_ = Cutter(geometry, slot, ranks - 1).piece(share);
     // One rank's input is already its result.
     const uint64_t chunks = ranks > 1 ? ceil_div(share, piece_bytes_) : 0;
     const Flight flight = geometry.flight(geometry.inboxes, slot, ranks + 1, chunks);
     ring_ = {geometry.layout.payload(), slot, flight.depth};
     inboxes_ = {ring_.offset + (slot * flight.depth), slot, flight.depth};
-    pipeline_ = {chunks, flight.lag, {ranks - 1, 1, operation.received.first.bytes > 0 ? ranks - 1 : 0}};
+    pipeline_ = {chunks, flight.lag, {ranks - 1, rooted && pulls ? 0U : 1U, pulls ? ranks - 1 : 0}};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return pipeline_.tasks(); }
@@ -30,12 +32,17 @@ class AllReduce : public Collective {
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
     const Task task = pipeline_[ticket];
     const int owner = task.stage == 1 ? ex.rank() : ex.others().at(task.index, ex.ranks());
+    if (owner == root_) {
+      return true;
+    }
+    const bool rooted = root_ != Spans::kEveryone;
+    const int owners = ex.ranks() - (rooted ? 1 : 0);
+    const int place = owner - (rooted && owner > root_ ? 1 : 0);
     const Piece piece =
-        piece_of(ex.context.sent.first, (uint64_t{task.chunk} * ex.ranks()) + owner, piece_bytes_);
+        piece_of(ex.context.sent.first, (uint64_t{task.chunk} * owners) + place, piece_bytes_);
     const bool reused = ring_.next_in_slot(task.chunk) < pipeline_.chunks();
     if (task.stage == 1) {
-      const Peers readers =
-          root_ == Spans::kEveryone ? ex.others() : Peers{root_, root_ != ex.rank() ? 1 : 0};
+      const Peers readers = rooted ? Peers{root_, 1} : ex.others();
       return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), ring_.write(task.chunk, readers),
                     piece);
     }
@@ -54,8 +61,7 @@ class AllReduce : public Collective {
       return false;
     }
     ex.reduce(one_row(ex, piece.bytes, is_aligned(piece.data, kVectorBytes)), reduction_,
-              {Place::kInbox, Place::kRing, ex.rank()},
-              ex.context.received.first.bytes > 0 ? piece.data : nullptr);
+              {Place::kInbox, Place::kRing, ex.rank()}, root_ == Spans::kEveryone ? piece.data : nullptr);
     out.end(ex);
     in.end(ex);
     count_sent(ex, uint64_t{piece.bytes} * out.peers.count);

@@ -67,13 +67,13 @@ struct Transfer {
 };
 
 // Makes the batch one row whose links are the turn's inboxes in rank order, with `own` in place of
-// this rank's.
+// this rank's, and all but the first `skipped` bytes of the others.
 template <class Executor>
 CROSSDOCK_SHARED void list_inboxes(Executor& ex, const Inboxes& inboxes, const Turn& turn, std::byte* row,
-                                   std::byte* own) {
+                                   std::byte* own, uint32_t skipped = 0) {
   Batch& batch = ex.batch();
   for_lanes(ex, ex.ranks(), [&](int peer) {
-    batch.link[peer] = peer == ex.rank() ? own : inboxes.slot(ex, ex.rank(), peer, turn);
+    batch.link[peer] = peer == ex.rank() ? own : inboxes.slot(ex, ex.rank(), peer, turn) + skipped;
   });
   if (ex.lane() == 0) {
     batch.row[0] = row;

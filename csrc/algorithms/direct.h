@@ -25,6 +25,14 @@ class Direct : public Collective {
     }
   }
 
+  // Given a rank's longest message. One hop sends every peer the whole of an all_reduce, which is free only
+  // while latency rules.
+  static constexpr bool takes_one_hop(const Geometry& geometry, Kind kind, uint64_t bytes) {
+    constexpr uint64_t kMostCopied = 128 * kKiB;
+    return geometry.atlas == nullptr && bytes <= geometry.layout.direct_bytes() &&
+           (kind != Kind::kAllReduce || geometry.ranks() <= 2 || bytes * geometry.ranks() <= kMostCopied);
+  }
+
   static constexpr uint64_t slice_of(uint64_t bytes, int ranks) {
     return round_up(ceil_div(bytes, ranks), kVectorBytes);
   }
@@ -44,17 +52,24 @@ class Direct : public Collective {
 
   template <bool kMayReduce = true, class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t task) const {
+    return run_tile<kMayReduce>(ex, ex.context.sent, ex.context.received, task, 0);
+  }
+
+  // `sent` and `received` give a Span for each peer. Their data has the packets from byte `offset` on.
+  template <bool kMayReduce, class Executor, class Side>
+  CROSSDOCK_SHARED bool run_tile(Executor& ex, const Side& sent, const Side& received, uint32_t task,
+                                 uint32_t offset) const {
     // The lanes form a crew for each peer. A power of two spares them a division.
     const int crew_bits = highest_bit((ex.width() / ranks_) | 1U);
     const int crew = 1 << crew_bits;
     const int first_peer = ex.lane() >> crew_bits;
     const int peer_step = ex.width() / ranks_ > 0 ? ex.ranks() : ex.width();
-    uint32_t tile_begin = task * tile_;
+    uint32_t tile_begin = offset + (task * tile_);
     const Sweep sweep{(ex.lane() - (first_peer * crew)) * kPacketData, crew * kPacketData};
     CROSSDOCK_NO_UNROLL
     for (int hop = 0; hop < hops_; ++hop, tile_begin += longest_) {
       const bool reduces = kMayReduce && hop == 0 && !reduction_.is_copy();
-      auto source = [&](int peer) { return part_of(ex.context.sent, hop == 0 ? peer : ex.rank(), task); };
+      auto source = [&](int peer) { return part_of(sent, hop == 0 ? peer : ex.rank(), task); };
       CROSSDOCK_NO_UNROLL
       for (int peer = first_peer; peer < ex.ranks(); peer += peer_step) {
         if (peer != ex.rank()) {
@@ -66,7 +81,7 @@ class Direct : public Collective {
       bool ok = true;
       CROSSDOCK_NO_UNROLL
       for (int peer = first_peer; ok && peer < ex.ranks(); peer += peer_step) {
-        Piece part = part_of(ex.context.received, reduces ? ex.rank() : peer, task);
+        Piece part = part_of(received, reduces ? ex.rank() : peer, task);
         if (reduces) {
           part = {ex.scratch() + (peer * tile_), round_up(part.bytes, kPacketData)};
         }
@@ -84,7 +99,7 @@ class Direct : public Collective {
       }
       if constexpr (kMayReduce) {
         if (reduces) {
-          const Piece result = part_of(ex.context.received, ex.rank(), task);
+          const Piece result = part_of(received, ex.rank(), task);
           ex.reduce_scratch(result.data, ex.ranks(), tile_, result.bytes, reduction_);
         }
       }
@@ -106,7 +121,8 @@ class Direct : public Collective {
   }
 
   // A task's part of the message to or from `peer`, or with two hops, of that peer's slice.
-  [[nodiscard]] CROSSDOCK_SHARED Piece part_of(const Spans& spans, int peer, uint32_t task) const {
+  template <class Side>
+  [[nodiscard]] CROSSDOCK_SHARED Piece part_of(const Side& spans, int peer, uint32_t task) const {
     const Span span = spans[peer];
     const Piece message = hops_ == 1 ? Piece{span.data, length(span)} : piece_of(span, peer, longest_);
     return piece_of({message.data, message.bytes}, task, tile_);

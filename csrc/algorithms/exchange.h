@@ -12,9 +12,15 @@ class Exchange : public Collective {
   // Messages of up to `direct_limit` bytes go the direct way. The choice is per pair, because only
   // the two ranks of a pair know its length.
   Exchange(const Geometry& geometry, const Operation& operation, Reduction reduction, uint32_t direct_limit)
-      : direct_(geometry, operation, {}, direct_limit), direct_limit_(direct_limit), reduction_(reduction) {
+      : direct_(geometry.with_direct_executors(geometry.executors), operation, {}, direct_limit),
+        direct_limit_(direct_limit),
+        reduction_(reduction) {
     const uint32_t ranks = geometry.ranks();
-    const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks);
+    // Larger slots are worth it where they save a second round. Only in a reduction do all know the lengths.
+    const uint64_t pushed = longest(operation.sent, geometry.ranks()) * (ranks - 1);
+    const bool one_round =
+        !reduction.is_copy() && pushed <= uint64_t{geometry.executors} * geometry.ring.slot;
+    const uint32_t slot = geometry.fit_slot(one_round ? geometry.ring.slot : geometry.inboxes.slot, ranks);
     cutter_ = Cutter(geometry, slot, operation.signature.kind == Kind::kReduce ? 1 : ranks - 1);
     uint64_t chunks = 0;
     for (int peer = 0; peer < geometry.ranks(); ++peer) {
@@ -22,13 +28,19 @@ class Exchange : public Collective {
     }
     const Flight flight = geometry.flight(geometry.inboxes, slot, ranks, chunks);
     inboxes_ = {geometry.layout.payload(), slot, flight.depth};
+    // Where no slot needs a credit, nobody need know when a chunk's last strip has been reduced.
+    const bool spreads = !reduction.is_copy() && chunks > 0 && chunks <= flight.depth;
+    const uint64_t result_bytes = longest(operation.received, geometry.ranks());
+    const uint32_t piece = result_bytes > 0 ? cutter_.piece(result_bytes) : 0;
+    const auto most_strips = static_cast<uint32_t>(spreads ? greater(geometry.executors / chunks, 1) : 1);
+    strip_bytes_ =
+        round_up(greater(ceil_div(piece, most_strips), geometry.smallest_piece / 2), Layout::kLine);
     auto tasks_for = [&](const Spans& spans, uint32_t most) {
       return longest(spans, geometry.ranks()) == 0 ? 0 : (spans.only == Spans::kEveryone ? most : 1);
     };
-    pipeline_ = {chunks,
-                 flight.lag,
-                 {tasks_for(operation.sent, ranks - 1),
-                  tasks_for(operation.received, reduction.is_copy() ? ranks : 1)}};
+    const uint32_t takers =
+        reduction.is_copy() ? tasks_for(operation.received, ranks) : ceil_div(piece, strip_bytes_);
+    pipeline_ = {chunks, flight.lag, {tasks_for(operation.sent, ranks - 1), takers}};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return direct_.tasks() + pipeline_.tasks(); }
@@ -41,9 +53,10 @@ class Exchange : public Collective {
     const Task task = pipeline_[ticket - direct_.tasks()];
     const bool sends = task.stage == 0;
     const Spans& spans = sends ? ex.context.sent : ex.context.received;
+    const int index = sends || reduction_.is_copy() ? task.index : 0;
     const int peer = spans.only != Spans::kEveryone
                          ? spans.only
-                         : (sends ? ex.others() : ex.everyone()).at(task.index, ex.ranks());
+                         : (sends ? ex.others() : ex.everyone()).at(index, ex.ranks());
     const Span span = spans[peer];
     const uint32_t piece_bytes = cutter_.piece(span.bytes);
     const Piece piece = piece_of(span, task.chunk, piece_bytes);
@@ -61,7 +74,7 @@ class Exchange : public Collective {
       // The caller has checked that it sends itself as much as it receives.
       std::byte* own = piece_of(ex.context.sent[peer], task.chunk, piece_bytes).data;
       if (!reduction_.is_copy()) {
-        return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), own, piece);
+        return reduce(ex, inboxes_.read(task.chunk, ex.others(), reused), own, piece, task.index);
       }
       transfer = Transfer::own(own, piece);
     }
@@ -74,8 +87,10 @@ class Exchange : public Collective {
   }
 
   template <class Executor>
-  CROSSDOCK_SHARED bool reduce(Executor& ex, const Turn& turn, std::byte* own, Piece piece) const {
-    list_inboxes(ex, inboxes_, turn, piece.data, own);
+  CROSSDOCK_SHARED bool reduce(Executor& ex, const Turn& turn, std::byte* own, Piece whole, int strip) const {
+    const Piece piece = piece_of({whole.data, whole.bytes}, strip, strip_bytes_);
+    const auto skipped = static_cast<uint32_t>(piece.data - whole.data);
+    list_inboxes(ex, inboxes_, turn, piece.data, own + skipped, skipped);
     if (!turn.begin(ex)) {
       return false;
     }
@@ -88,6 +103,7 @@ class Exchange : public Collective {
 
   Direct direct_;
   uint32_t direct_limit_;
+  uint32_t strip_bytes_;
   Reduction reduction_;
   Inboxes inboxes_{};
   Cutter cutter_{};

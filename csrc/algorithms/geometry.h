@@ -37,6 +37,12 @@ struct Geometry {
 
   [[nodiscard]] constexpr int ranks() const { return layout.ranks(); }
 
+  [[nodiscard]] constexpr Geometry with_direct_executors(uint32_t count) const {
+    Geometry changed = *this;
+    changed.direct_executors = greater(count, 1);
+    return changed;
+  }
+
   // The same executors in a group that spans hosts, where every slot is a message on the network.
   [[nodiscard]] constexpr Geometry across_hosts(const Atlas& hosts, int rank, Allowance lanes) const {
     constexpr uint32_t kSmallestMessage = 16 * kKiB;

@@ -17,14 +17,11 @@ Job choose_algorithm(const Geometry& geometry, const Operation& operation, Reduc
   const int ranks = geometry.ranks();
   const uint32_t limit = geometry.layout.direct_bytes();
   const uint64_t bytes = greater(longest(operation.sent, ranks), longest(operation.received, ranks));
-  // One hop sends every peer the whole of an all_reduce, which is free only while latency rules.
-  constexpr uint64_t kOneHopBytes = 128 * kKiB;
-  const bool one_hop = bytes <= limit && (ranks <= 2 || bytes * ranks <= kOneHopBytes);
-  if (kind == Kind::kAllReduce && !one_hop && 2 * Direct::slice_of(bytes, ranks) <= limit) {
-    return Direct(geometry, bytes, reduction);
-  }
-  if (kind == Kind::kAllReduce ? one_hop : bytes <= limit) {
+  if (Direct::takes_one_hop(geometry, kind, bytes)) {
     return Direct(geometry, operation, reduction, limit);
+  }
+  if (kind == Kind::kAllReduce && 2 * Direct::slice_of(bytes, ranks) <= limit) {
+    return Direct(geometry, bytes, reduction);
   }
   // A root reduces everything itself only while that is a few tasks for each of its executors.
   const bool spreads = kind == Kind::kReduce && ranks > 2 &&

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "algorithms/all_reduce.h"
+#include "algorithms/bundle.h"
 #include "algorithms/combine.h"
 #include "algorithms/direct.h"
 #include "algorithms/dispatch.h"
@@ -19,9 +20,9 @@
 
 namespace crossdock {
 
-using Job =
-    std::variant<Direct, Exchange, Share, AllReduce, Route, Dispatch, ScaledDispatch, Combine, FarExchange,
-                 FarShare, FarBroadcast, FarReduce, FarRoute, FarDispatch, FarScaledDispatch, FarCombine>;
+using Job = std::variant<Direct, Bundle, Exchange, Share, AllReduce, Route, Dispatch, ScaledDispatch, Combine,
+                         FarExchange, FarShare, FarBroadcast, FarReduce, FarRoute, FarDispatch,
+                         FarScaledDispatch, FarCombine>;
 
 // Picks a collective's algorithm by its longest message. All ranks see the same one, except in an
 // all_to_all, whose two algorithms work together.

@@ -27,7 +27,8 @@ class Way {
     inbox_ = is_far() ? layout.payload_bytes() + kProbeRoom : layout.payload();
     slot_bytes_ = geometry.inboxes.slot - (is_far() ? geometry.inboxes.slot / 16 : 0);
     const auto fits = (layout.window_bytes() - inbox_) / (slot_bytes_ + (is_far() ? 0 : 2 * kShortChunk));
-    const uint32_t most = lesser(geometry.max_depth, layout.max_depth() / kStubWords);
+    const uint64_t most = lesser(geometry.inboxes.held / slot_bytes_,
+                                 lesser(geometry.max_depth, layout.max_depth() / kStubWords));
     depth_bits_ = static_cast<uint8_t>(std::bit_width(lesser<uint64_t>(fits, most)) - 1);
 
     std::byte* mine = station.windows + layout.half(station.seat, 0);

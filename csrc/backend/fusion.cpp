@@ -25,12 +25,12 @@ bool can_fuse(const Request& a, const Request& b) {
 // One side of all the requests, side by side in a row for each peer, or in one for all.
 class Packed {
  public:
-  Packed(const std::deque<Request::Staged>& parts, Spans Operation::* side, int ranks, at::Device device,
+  Packed(std::span<const Operation* const> parts, Spans Operation::* side, int ranks, at::Device device,
          const Packed* in_place) {
     uint32_t rows = 1;
-    for (const Request::Staged& part : parts) {
-      spans_.first.bytes += (part.operation.*side).first.bytes;
-      rows = (part.operation.*side).stride != 0 ? ranks : rows;
+    for (const Operation* part : parts) {
+      spans_.first.bytes += (part->*side).first.bytes;
+      rows = (part->*side).stride != 0 ? ranks : rows;
     }
     const uint64_t pitch = spans_.first.bytes;
     buffer_ = in_place != nullptr
@@ -38,8 +38,8 @@ class Packed {
                   : at::empty({static_cast<int64_t>(rows * pitch)}, at::dtype(at::kByte).device(device));
     std::byte* next = spans_.first.data = span_of(buffer_).data;
     spans_.stride = rows > 1 ? static_cast<int64_t>(pitch) : 0;
-    for (const Request::Staged& part : parts) {
-      const Span span = (part.operation.*side).first;
+    for (const Operation* part : parts) {
+      const Span span = (part->*side).first;
       const auto bytes = static_cast<uint32_t>(span.bytes);
       copies_.push_back({span.data, next, bytes, static_cast<uint32_t>(pitch), rows});
       next += bytes;
@@ -60,23 +60,32 @@ void fuse(std::span<const Request> requests, Engine& engine) {
   std::deque<Request::Staged> parts;
   Signature signature = requests[0].signature();
   signature.elements = 0;
+  std::vector<const Operation*> operations;
+  uint64_t bytes = 0;
   size_t sizes = 0;
   for (const Request& request : requests) {
-    parts.emplace_back(request, geometry.ranks(), geometry.atlas != nullptr);
+    operations.push_back(&parts.emplace_back(request, geometry.ranks(), geometry.atlas != nullptr).operation);
+    bytes += operations.back()->sent.first.bytes;
     signature.elements += request.signature().elements;
     sizes = c10::hash_combine(sizes, request.signature().elements);
   }
+  const Reduction reduction = parts[0].reduction();
   signature.experts = static_cast<uint16_t>(requests.size());
   signature.routing = static_cast<uint32_t>(sizes ^ (sizes >> 24) ^ (sizes >> 48));
 
-  const at::Device device = requests[0].example().device();
-  const Packed sent(parts, &Operation::sent, geometry.ranks(), device, nullptr);
-  const Packed received(parts, &Operation::received, geometry.ranks(), device,
-                        signature.kind == Kind::kAllReduce ? &sent : nullptr);
-  const Operation operation{signature, sent.spans(), received.spans()};
-  engine.pack(sent.copies(), /*unpacks=*/false);
-  engine.run(operation, choose_algorithm(geometry, operation, parts[0].reduction()));
-  engine.pack(received.copies(), /*unpacks=*/true);
+  if (const auto bundle = Bundle::of(geometry, operations, reduction)) {
+    const Spans lengths{.first = {nullptr, bytes}};
+    engine.run({signature, lengths, lengths}, *bundle);
+  } else {
+    const at::Device device = requests[0].example().device();
+    const Packed sent(operations, &Operation::sent, geometry.ranks(), device, nullptr);
+    const Packed received(operations, &Operation::received, geometry.ranks(), device,
+                          signature.kind == Kind::kAllReduce ? &sent : nullptr);
+    const Operation operation{signature, sent.spans(), received.spans()};
+    engine.pack(sent.copies(), /*unpacks=*/false);
+    engine.run(operation, choose_algorithm(geometry, operation, reduction));
+    engine.pack(received.copies(), /*unpacks=*/true);
+  }
   for (const Request::Staged& part : parts) {
     part.deliver();
   }

@@ -1,11 +1,11 @@
 #include "cpu/engine.h"
 
-#include <sched.h>
-
 #include "algorithms/run.h"
 
 namespace crossdock::cpu {
 namespace {
+
+constexpr uint32_t kTasksWorthHelpers = 32;
 
 // Slots that are worth a system call, and few enough to stay in the cache.
 constexpr Allowance kFarLanes{.slot = 128 * kKiB, .held = 6 * kMiB, .lead = 3 * kMiB};
@@ -37,11 +37,6 @@ void await_shipments(Executor& ex) {
 
 }  // namespace
 
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
-}
-
 Engine::Engine(const Meeting& meeting, const Settings& settings) {
   Mesh mesh(meeting);
   const uint64_t bytes = agree_on_window_bytes(mesh, settings.window_bytes, kDefaultHostWindowBytes);
@@ -60,6 +55,8 @@ Engine::Engine(const Meeting& meeting, const Settings& settings) {
   }
   const int ranks_here = mesh.is_one_machine() ? meeting.roster.size() : mesh.seats();
   crowded_ = ranks_here * (port ? 2 : 1) > usable_cores();
+  crew_ = std::make_unique<Crew>(ranks_here * (port ? 2 : 1));
+  workspaces_.resize(crew_->members());
   start(std::move(mesh), std::move(port), geometry_.atlas, /*watch_kernels=*/false);
   set_timeout(meeting.timeout);
 }
@@ -73,17 +70,21 @@ void Engine::run(const Operation& operation, const Job& job) {
         uint64_t result_bytes = 0;
         algorithm.for_each_result(context, [&](Span span) { result_bytes += span.bytes; });
         const bool streaming = result_bytes >= kStreamingBytes;
-        Executor executor(context, entry.sequence, workspace_, {crowded_, streaming});
-        run_tasks(executor, algorithm);
-        if (context.far.commands != nullptr) {
-          await_shipments(executor);
-        }
-        if (streaming) {
-          finish_streaming();
-        }
-        add_relaxed(progress_->peer_bytes_sent, executor.peer_bytes_sent);
+        auto take_part = [&](int member) {
+          Executor executor(context, entry.sequence, workspaces_[member], {crowded_, streaming});
+          run_tasks(executor, algorithm);
+          if (streaming) {
+            finish_streaming();
+          }
+          add_relaxed(progress_->peer_bytes_sent, executor.peer_bytes_sent);
+        };
+        algorithm.tasks() >= kTasksWorthHelpers ? crew_->share(take_part) : take_part(0);
       },
       job);
+  if (context.far.commands != nullptr) {
+    Executor executor(context, entry.sequence, workspaces_[0], {crowded_});
+    await_shipments(executor);
+  }
   if (leave(context, entry, 1, load_word(progress_->failed) == 0) == Outcome::kFailed) {
     monitor_->check();
   }

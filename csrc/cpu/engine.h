@@ -2,13 +2,12 @@
 
 #include "algorithms/engine.h"
 #include "core/settings.h"
+#include "cpu/crew.h"
 #include "cpu/executor.h"
 
 namespace crossdock::cpu {
 
-int usable_cores();
-
-// Runs jobs on the calling thread, through windows in shared memory.
+// Runs jobs on the calling thread, with helpers for long ones, through windows in shared memory.
 class Engine : public crossdock::Engine {
  public:
   Engine(const Meeting& meeting, const Settings& settings);
@@ -18,7 +17,8 @@ class Engine : public crossdock::Engine {
   uint64_t peer_bytes_sent() override { return load_word(progress_->peer_bytes_sent); }
 
  private:
-  Workspace workspace_{};
+  std::unique_ptr<Crew> crew_;
+  std::vector<Workspace> workspaces_;
   bool crowded_ = false;
 };
 

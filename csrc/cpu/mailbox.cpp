@@ -5,6 +5,29 @@
 namespace crossdock::cpu {
 namespace {
 
+constexpr uint64_t kBytesWorthHelpers = 512 * kKiB;
+
+// Shares each copy with a crew, if it has one.
+class CrewExecutor : public Executor {
+ public:
+  CrewExecutor(const Executor& executor, Crew* crew) : Executor(executor), crew_(crew) {}
+
+  void copy(std::byte* to, const std::byte* from, uint32_t bytes, Flow flow) const {
+    if (crew_ == nullptr) {
+      return Executor::copy(to, from, bytes, flow);
+    }
+    const uint32_t each = round_up(ceil_div(bytes, crew_->members()), Layout::kLine);
+    crew_->share([&](int member) {
+      const uint32_t at = lesser(member * each, bytes);
+      Executor::copy(to + at, from + at, clipped(at, each, bytes), flow);
+      finish_streaming();
+    });
+  }
+
+ private:
+  Crew* crew_;
+};
+
 // So that empty messages count too.
 uint64_t weight_of(Envelope envelope) { return envelope.bytes + sizeof(Letter); }
 
@@ -142,15 +165,13 @@ bool Mailbox::step(bool stalled) {
 }
 
 bool Mailbox::move_chunk(Correspondent& other, const Way& way, uint64_t& position, Letter& letter) {
-  const bool streaming = !way.sends() && letter.span.bytes >= kStreamingBytes;
-  Executor executor(other.context, 0, workspace_, {.streaming = streaming});
+  CrewExecutor executor(
+      {other.context, 0, workspace_, {.streaming = !way.sends() && letter.span.bytes >= kStreamingBytes}},
+      letter.span.bytes >= kBytesWorthHelpers ? &crew_ : nullptr);
   const Piece piece = way.piece(letter.span, letter.chunks_moved);
   // On the CPU a stub follows its packets, so they need no wait.
   way.move(executor, position, piece, letter.envelope, [](auto take) { return take(); });
   way.answer(executor, position++, letter.envelope, piece.bytes);
-  if (streaming) {
-    finish_streaming();
-  }
   add_relaxed(other.context.progress->peer_bytes_sent, way.sends() && !way.is_far() ? piece.bytes : 0);
   return ++letter.chunks_moved == way.chunks(letter.span.bytes);
 }

@@ -99,6 +99,7 @@ class Mailbox {
   int wanted_from_anyone_ = 0;
   std::vector<LetterPtr> finished_;
   Workspace workspace_{};
+  Crew crew_{roster_.size()};
 };
 
 }  // namespace crossdock::cpu

@@ -35,15 +35,16 @@ __device__ __forceinline__ void conclude(const Context& context, const Algorithm
 
 // Its time is a few trips to L2, so whatever can share a trip does: the last warp sees to the fingerprints
 // while the others move the data.
+template <class Algorithm>
 __global__ void __launch_bounds__(Block::kMostThreads + kWarp, 1)
-    direct_kernel(const __grid_constant__ Context context, const __grid_constant__ Direct job) {
+    direct_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job) {
   __shared__ BlockMemory memory;
   __shared__ Entry entry;
   const bool clerks = Block::lane() >= Block::width();
   if (Block::lane() == Block::width()) {
     memory.first_ticket = Block::first_ticket(context);
     entry = enter(context);
-  } else if (const uint64_t at = Block::lane() * kSector; at < job.leading_bytes()) {
+  } else if (const int64_t at = Block::lane() * kSector; at < job.leading_bytes()) {
     ptx::prefetch(context.sent.first.data + at);
   }
   __syncthreads();
@@ -113,7 +114,9 @@ __global__ void probe_kernel(std::byte* first, uint64_t stride, uint64_t value) 
   store_flag(*reinterpret_cast<uint64_t*>(first + (threadIdx.x * stride)), value);
 }
 
-void launch_one(const Context& context, const Direct& job, const Grid& grid, cudaStream_t stream) {
+template <class Algorithm>
+  requires requires(Algorithm job) { job.packets_per_task(0); }
+void launch_one(const Context& context, const Algorithm& job, const Grid& grid, cudaStream_t stream) {
   const uint32_t blocks = lesser(greater(job.tasks(), 1), grid.sms);
   const uint32_t packets = job.packets_per_task(context.layout.ranks());
   const uint32_t threads =
@@ -139,7 +142,7 @@ cudaFuncAttributes load(Kernel kernel) {
 }
 
 template <class... Algorithms>
-int load_team_kernels(size_t shared_bytes, std::variant<Direct, Algorithms...>* /*job*/) {
+int load_team_kernels(size_t shared_bytes, std::variant<Direct, Bundle, Algorithms...>* /*job*/) {
   const size_t fixed = std::max({load(team_kernel<Algorithms>).sharedSizeBytes...});
   const int teams =
       lesser(static_cast<int>((shared_bytes - fixed) / sizeof(TeamMemory)), Team::kMostPerBlock);
@@ -165,7 +168,8 @@ int load_kernels(const cudaDeviceProp& gpu) {
                      " and cannot run (", cudaGetErrorString(loaded), ") on this GPU of ", found, ", ",
                      remedy));
   }
-  load(direct_kernel);
+  load(direct_kernel<Direct>);
+  load(direct_kernel<Bundle>);
   load(upload_kernel);
   load_packing();
   return load_team_kernels(gpu.sharedMemPerBlockOptin, static_cast<Job*>(nullptr));

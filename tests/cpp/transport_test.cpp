@@ -59,6 +59,16 @@ TEST_CASE("the first failure reaches every rank and stays") {
   });
 }
 
+TEST_CASE("a crew does every part once, before it returns") {
+  cpu::Crew crew(1);
+  std::vector<int> done(crew.members());
+  for (int round = 1; round <= 2000; ++round) {
+    crew.share([&](int member) { ++done[member]; });
+    REQUIRE(std::ranges::count(done, round) == crew.members());
+    std::this_thread::sleep_for(std::chrono::microseconds(round % 100 == 0 ? 500 : 0));
+  }
+}
+
 TEST_CASE("a worker keeps calls in order, also those made by its callbacks") {
   std::vector<int> order;
   cpu::Worker worker;
