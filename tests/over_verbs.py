@@ -1,4 +1,4 @@
-"""Collectives, dispatch and combine through PyTorch, on an RDMA device. Run by tests/over-verbs."""
+"""Collectives, messages, dispatch and combine through PyTorch, on an RDMA device. Run by tests/over-verbs."""
 
 import multiprocessing
 import tempfile
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from ranks import run_rank
 from reference import Case, check_collectives, check_layer
+from test_messages import rings
 
 HOSTS = ["a", "b", "a"]
 
@@ -19,6 +20,7 @@ def over_verbs(me):
     dist.all_gather_object(gathered, me.rank)
     assert gathered == list(range(me.size))
     check_layer(me, Case((37, 0, 130), 1000, 10, 3, torch.bfloat16))
+    rings(me, "mixed", [0, 1001, 700_001])
     stats = crossdock.stats()
     assert stats["network"] == "verbs" and stats["network_bytes_sent"] > 0
 

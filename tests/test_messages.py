@@ -28,9 +28,9 @@ def start(operations, batched):
     return [call(tensor, peer) for call, tensor, peer in operations]
 
 
-def rings(me, how):
+def rings(me, how, sizes=SIZES):
     after, before = (me.rank + 1) % me.size, (me.rank - 1) % me.size
-    for step, elements in enumerate([*reversed(SIZES), *SIZES]):
+    for step, elements in enumerate([*reversed(sizes), *sizes]):
         sent = values(me, me.rank, elements, step=step)
         received = torch.empty_like(sent)
         operations = [(dist.isend, sent, after), (dist.irecv, received, before)]

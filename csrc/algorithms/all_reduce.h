@@ -13,14 +13,20 @@ class AllReduce : public Collective {
   AllReduce(const Geometry& geometry, const Operation& operation, Reduction reduction)
       : reduction_(reduction), root_(operation.sent.only) {
     const uint32_t ranks = geometry.ranks();
-    const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks + 1);
     const bool rooted = root_ != Spans::kEveryone;
     const bool pulls = operation.received.first.bytes > 0;
     const uint64_t share = ceil_div(operation.sent.first.bytes, rooted ? ranks - 1 : ranks);
+    Allowance lanes = geometry.inboxes;
+    if (rooted) {
+      // A root has the most tasks. Let it run well ahead, in pieces as large as a long message can afford.
+      lanes.slot = std::clamp<uint64_t>(share / (2 * geometry.executors), lanes.slot, geometry.ring.slot);
+      lanes.lead = lanes.held / 2;
+    }
+    const uint32_t slot = geometry.fit_slot(lanes.slot, ranks + 1);
     piece_bytes_ = Cutter(geometry, slot, ranks - 1).piece(share);
     // One rank's input is already its result.
     const uint64_t chunks = ranks > 1 ? ceil_div(share, piece_bytes_) : 0;
-    const Flight flight = geometry.flight(geometry.inboxes, slot, ranks + 1, chunks);
+    const Flight flight = geometry.flight(lanes, slot, ranks + 1, chunks);
     ring_ = {geometry.layout.payload(), slot, flight.depth};
     inboxes_ = {ring_.offset + (slot * flight.depth), slot, flight.depth};
     pipeline_ = {chunks, flight.lag, {ranks - 1, rooted && pulls ? 0U : 1U, pulls ? ranks - 1 : 0}};
@@ -50,10 +56,15 @@ class AllReduce : public Collective {
     const Turn turn =
         pushes ? inboxes_.write(task.chunk, {owner, 1}) : ring_.read(task.chunk, {owner, 1}, reused);
     std::byte* slot = pushes ? inboxes_.slot(ex, owner, ex.rank(), turn) : ring_.slot(ex, owner, turn);
-    return Transfer{turn, pushes ? Place::kInbox : Place::kRing, slot, piece}.run(ex);
+    return Transfer{turn, pushes ? Place::kInbox : result_place(), slot, piece}.run(ex);
   }
 
  private:
+  // With one reader, the ring is as good as an inbox.
+  [[nodiscard]] constexpr Place result_place() const {
+    return root_ == Spans::kEveryone ? Place::kRing : Place::kInbox;
+  }
+
   template <class Executor>
   CROSSDOCK_SHARED bool reduce(Executor& ex, const Turn& in, const Turn& out, Piece piece) const {
     list_inboxes(ex, inboxes_, in, ring_.slot(ex, ex.rank(), out), piece.data);
@@ -61,7 +72,7 @@ class AllReduce : public Collective {
       return false;
     }
     ex.reduce(one_row(ex, piece.bytes, is_aligned(piece.data, kVectorBytes)), reduction_,
-              {Place::kInbox, Place::kRing, ex.rank()}, root_ == Spans::kEveryone ? piece.data : nullptr);
+              {Place::kInbox, result_place(), ex.rank()}, root_ == Spans::kEveryone ? piece.data : nullptr);
     out.end(ex);
     in.end(ex);
     count_sent(ex, uint64_t{piece.bytes} * out.peers.count);

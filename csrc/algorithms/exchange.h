@@ -16,11 +16,7 @@ class Exchange : public Collective {
         direct_limit_(direct_limit),
         reduction_(reduction) {
     const uint32_t ranks = geometry.ranks();
-    // Larger slots are worth it where they save a second round. Only in a reduction do all know the lengths.
-    const uint64_t pushed = longest(operation.sent, geometry.ranks()) * (ranks - 1);
-    const bool one_round =
-        !reduction.is_copy() && pushed <= uint64_t{geometry.executors} * geometry.ring.slot;
-    const uint32_t slot = geometry.fit_slot(one_round ? geometry.ring.slot : geometry.inboxes.slot, ranks);
+    const uint32_t slot = geometry.fit_slot(geometry.inboxes.slot, ranks);
     cutter_ = Cutter(geometry, slot, operation.signature.kind == Kind::kReduce ? 1 : ranks - 1);
     uint64_t chunks = 0;
     for (int peer = 0; peer < geometry.ranks(); ++peer) {

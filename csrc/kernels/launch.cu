@@ -77,6 +77,7 @@ __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 
   const int teams = static_cast<int>(blockDim.x / kTeamThreads);
   const bool signals = Stage::team() == teams;
   uint32_t ticket = 0;
+  ptx::await_predecessor();
   if (Stage::lane() == 0) {
     if (signals) {
       entry = enter(context);
@@ -97,6 +98,7 @@ __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 
     } else {
       Team team(context, entry.sequence, memories[Stage::team()], signaller, ticket, bulk_copies);
       sound = run_tasks(team, job);
+      ptx::admit_successor();
       team.finish();
       peer_bytes_sent = team.peer_bytes_sent;
     }
@@ -112,6 +114,13 @@ __global__ void upload_kernel(uint64_t* to, const __grid_constant__ SomeWords fr
 
 __global__ void probe_kernel(std::byte* first, uint64_t stride, uint64_t value) {
   store_flag(*reinterpret_cast<uint64_t*>(first + (threadIdx.x * stride)), value);
+}
+
+template <class Kernel>
+cudaFuncAttributes load(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  CROSSDOCK_CUDA_CALL(cudaFuncGetAttributes, &attributes, kernel);
+  return attributes;
 }
 
 template <class Algorithm>
@@ -130,15 +139,14 @@ void launch_one(const Context& context, const Algorithm& job, const Grid& grid, 
   const uint32_t wanted = job.tasks() + 1;
   const uint32_t blocks = lesser(wanted, grid.sms);
   const uint32_t teams = lesser(ceil_div(wanted, blocks), grid.teams_per_sm);
-  team_kernel<<<blocks, (teams * kTeamThreads) + kWarp, teams * sizeof(TeamMemory), stream>>>(
-      context, job, grid.bulk_copies);
-}
-
-template <class Kernel>
-cudaFuncAttributes load(Kernel kernel) {
-  cudaFuncAttributes attributes{};
-  CROSSDOCK_CUDA_CALL(cudaFuncGetAttributes, &attributes, kernel);
-  return attributes;
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                            .val = {.programmaticStreamSerializationAllowed = 1}};
+  // Only code for Hopper and newer waits for its predecessor.
+  static const bool can_wait = load(team_kernel<Algorithm>).ptxVersion >= 90;
+  const cudaLaunchConfig_t config{
+      blocks, (teams * kTeamThreads) + kWarp,     teams * sizeof(TeamMemory), stream,
+      &early, grid.in_a_run && can_wait ? 1U : 0U};
+  cudaLaunchKernelEx(&config, team_kernel<Algorithm>, context, job, grid.bulk_copies);
 }
 
 template <class... Algorithms>

@@ -45,6 +45,19 @@ __device__ __forceinline__ void prefetch(const std::byte* data) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(data));
 }
 
+// A kernel may be launched before its predecessor has ended. It then waits here, before it touches memory.
+__device__ __forceinline__ void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void admit_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Policies for L2.
 __device__ __forceinline__ uint64_t evict_first() {
   uint64_t policy;
