@@ -111,8 +111,8 @@ if(CROSSDOCK_TORCH_DIR)
     csrc/backend/sparse.cpp
     csrc/backend/tensors.cpp
     csrc/backend/torch_store.cpp)
-  # Most of each file's time would go into these.
-  target_precompile_headers(_native PRIVATE <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
+  # Most of each file's time would go into PyTorch's headers.
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
   # Not find_package(Torch), which asks for every CUDA library that PyTorch was built with.
   # `import torch` has loaded these before the extension is.
   target_include_directories(_native SYSTEM PRIVATE ${CROSSDOCK_TORCH_DIR}/include)

@@ -28,6 +28,8 @@ FLAGS = [
     ),
     *(f"-isystem{folder}" for folder in SYSTEM),
 ]
+# It stands in for other files.
+WITHOUT_VERBS = Path("csrc/transport/verbs_absent.cpp")
 CUDA_FLAGS = ["-xcuda", f"--cuda-path={CUDA}", "--cuda-gpu-arch=sm_90", "--cuda-device-only", "-nocudalib"]
 CUDA_FLAGS += ["-Wno-unknown-cuda-version", "-Xclang", "-target-sdk-version=12.8", "-idirafter", "build/tidy"]
 
@@ -44,9 +46,20 @@ def passes(source: Path) -> bool:
     return tidy.returncode == 0
 
 
+def as_one(folder: Path, pattern: str) -> Path:
+    """Most of the time goes into the headers that a folder's sources share."""
+    joined = Path("build/tidy", f"{folder.name}.cpp")
+    files = sorted(set(folder.glob(pattern)) - {WITHOUT_VERBS})
+    lines = (f'#include "{file.resolve()}"  // NOLINT\n' for file in files)
+    joined.write_text("".join(lines))
+    return joined
+
+
 sources = [Path(name) for name in sys.argv[1:]] or [
-    *Path("csrc").glob("*/*.c[pu]*"),
-    *Path("tests/cpp").glob("*_test.cpp"),
+    as_one(Path("tests/cpp"), "*_test.cpp"),
+    *(as_one(folder, "*.cpp") for folder in sorted(Path("csrc").iterdir())),
+    *Path("csrc").glob("*/*.cu"),
+    WITHOUT_VERBS,
 ]
 with ThreadPoolExecutor(os.cpu_count()) as pool:
     results = list(pool.map(passes, [source for source in sources if source.suffix != ".cuh"]))

@@ -152,6 +152,38 @@ def test_messages_are_outside_the_order_of_collectives(run):
     run(among_collectives, 2)
 
 
+def across_a_release(me):
+    tensors = [torch.full((3,), float(step * (1 - me.rank)), device=me.device) for step in (1, 2, 3)]
+    for tensor in tensors[: 2 - me.rank]:
+        [dist.send, dist.recv][me.rank](tensor, 1 - me.rank)
+    crossdock.release()
+    for tensor in tensors[2 - me.rank :]:
+        [dist.send, dist.recv][me.rank](tensor, 1 - me.rank)
+    assert [tensor[0].item() for tensor in tensors] == [1, 2, 3]
+
+
+def test_a_release_loses_no_message(run):
+    run(across_a_release, 2)
+
+
+def with_futures(me):
+    first, second, reply = (torch.full((3,), float(me.rank), device=me.device) for _ in range(3))
+    if me.rank == 1:
+        dist.send(first, 0)
+        dist.recv(reply, 0)
+        return dist.send(second, 0)
+    works = [dist.irecv(tensor, 1) for tensor in (first, second)]
+    works[0].get_future().wait()
+    dist.send(reply, 1)
+    works[1].get_future().wait()
+    assert [first.tolist(), second.tolist()] == [[1] * 3] * 2
+    return None
+
+
+def test_a_future_waits_for_its_own_message(run):
+    run(with_futures, 2)
+
+
 def from_threads(me):
     groups = [dist.new_group(timeout=timedelta(seconds=20)) for _ in range(3)]
     sent = [values(me, me.rank, 400_000, step=step) for step in range(3)]

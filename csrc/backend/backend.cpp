@@ -1,8 +1,10 @@
 #include "backend/backend.h"
 
-#include <pybind11/pybind11.h>
+#include <Python.h>
+#include <c10/util/ScopeExit.h>
 #include <unistd.h>
 
+#include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "backend/torch_store.h"
@@ -67,19 +69,15 @@ Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& ros
       options_(c10::make_intrusive<Options>(kBackendName, timeout)),
       settings_(settings),
       roster_(roster),
+      store_(std::make_shared<TorchStore>(store)),
       process_(getpid()) {
   TORCH_CHECK_VALUE(size_ <= kMaxRanks, "a crossdock group has at most ", kMaxRanks, " ranks, not ", size_);
   options_->group_name = roster.group;
   options_->global_ranks_in_group.assign(roster.global_ranks.begin(), roster.global_ranks.end());
 
-  const std::string key = fresh_key(*store, rank_);
+  key_ = fresh_key(*store, rank_);
   auto meeting = [&](const char* device) {
-    return Meeting{std::make_shared<TorchStore>(store),
-                   text(key, "/", device),
-                   roster,
-                   timeout,
-                   settings.host_id,
-                   alarm_};
+    return Meeting{store_, text(key_, "/", device), roster, timeout, settings.host_id, alarm_};
   };
   queues_.push_back(make_cpu_queue(meeting("cpu"), settings));
   if (auto cuda = make_cuda_queue(meeting("cuda"), settings)) {
@@ -163,14 +161,25 @@ void Backend::check() {
   check_usable();
 }
 
+// A message that is on its way would be lost with its window.
+bool Backend::all_messages_are_matched() {
+  Mesh mesh(
+      {store_, text(key_, "/release/", releases_++), roster_, options_->timeout, settings_.host_id, alarm_});
+  const std::vector<uint64_t> balances = mesh.gather(message_balance_.load());
+  return std::reduce(balances.begin(), balances.end()) == 0;
+}
+
 void Backend::release() {
   check();
-  const Traffic so_far = stats();
+  const auto messages = all_messages_are_matched() ? Queue::Messages::kAllMatched : Queue::Messages::kKeep;
+  const Traffic before = stats();
   for (const auto& queue : queues_) {
-    queue->release(options_->timeout);
+    queue->release(messages, options_->timeout);
   }
+  const Traffic after = stats();
   const std::scoped_lock lock(released_mutex_);
-  released_ = {.peer_bytes_sent = so_far.peer_bytes_sent, .network_bytes_sent = so_far.network_bytes_sent};
+  released_.add({.peer_bytes_sent = before.peer_bytes_sent - after.peer_bytes_sent,
+                 .network_bytes_sent = before.network_bytes_sent - after.network_bytes_sent});
 }
 
 Traffic Backend::stats() {
@@ -206,12 +215,14 @@ void Backend::shutdown() {
     return;
   }
   // The queues' threads need the GIL to end, and a group that Python collects is shut down with it held.
-  std::optional<pybind11::gil_scoped_release> without_gil;
-  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {
-    without_gil.emplace();
-  }
+  PyThreadState* python = Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
+  const auto take_gil_back = c10::make_scope_exit([&] {
+    if (python != nullptr) {
+      PyEval_RestoreThread(python);
+    }
+  });
   for (const auto& queue : queues_) {
-    queue->release(options_->timeout);
+    queue->release(Queue::Messages::kAbandon, options_->timeout);
   }
 }
 

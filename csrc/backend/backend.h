@@ -98,7 +98,10 @@ class Backend : public c10d::Backend {
   Queue& queue_for(at::Device device) const;
   Queue& admit(Call& call);
   WorkPtr post(const Errand& errand);
+  WorkPtr launch(std::span<const Errand> errands);
   WorkPtr join_batch(WorkPtr work);
+  // Collective.
+  bool all_messages_are_matched();
   template <class CollectiveOptions>
   WorkPtr perform(const char* title, c10d::OpType type, const CollectiveOptions& opts,
                   std::vector<Request> requests);
@@ -110,6 +113,8 @@ class Backend : public c10d::Backend {
   c10::intrusive_ptr<Options> options_;
   Settings settings_;
   Roster roster_;
+  std::shared_ptr<Store> store_;
+  std::string key_;
   std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
   // The CPU's, then CUDA's if the build has it.
   std::vector<std::unique_ptr<Queue>> queues_;
@@ -117,6 +122,9 @@ class Backend : public c10d::Backend {
   std::atomic<bool> closed_ = false;
   std::atomic<uint64_t> calls_ = 0;
   std::atomic<uint32_t> routings_ = 0;
+  // Each send adds a hash of where it goes, and its recv takes that away.
+  std::atomic<uint64_t> message_balance_ = 0;
+  std::atomic<int> releases_ = 0;
   std::mutex released_mutex_;
   Traffic released_;
   std::mutex batches_mutex_;

@@ -76,7 +76,7 @@ class CpuQueue : public Queue {
   void finish(std::chrono::milliseconds timeout) override {
     Queue::finish(timeout);
     if (const auto courier = this->courier()) {
-      courier->await_sends(timeout);
+      courier->await_pending(/*recvs_too=*/false, timeout);
     }
   }
 
@@ -90,17 +90,15 @@ class CpuQueue : public Queue {
     return total;
   }
 
-  void release(std::chrono::milliseconds timeout) override {
+  void release(Messages messages, std::chrono::milliseconds timeout) override {
     worker_.stop();
-    if (const auto courier = this->courier()) {
-      courier->await_sends(timeout);
+    if (const auto courier = this->courier(); courier && messages != Messages::kKeep) {
+      courier->await_pending(/*recvs_too=*/messages == Messages::kAllMatched, timeout);
       courier->close();
-    }
-    worker_.run_here([this] {
       const std::scoped_lock lock(courier_mutex_);
       courier_.reset();
-      drop_engine();
-    });
+    }
+    worker_.run_here([&] { drop_engine(messages); });
   }
 
  private:

@@ -129,11 +129,14 @@ WorkPtr CudaMail::post(std::span<const Errand> errands, std::chrono::millisecond
   for (Lane* lane : lanes) {
     ended = lane->order.lead(stream, capture, ended);
   }
-  return c10::make_intrusive<CudaWork>(std::move(call), stream, ended, [mail = weak_from_this()] {
+  auto work = c10::make_intrusive<CudaWork>(std::move(call), stream, ended, [mail = weak_from_this()] {
     if (const auto alive = mail.lock()) {
       alive->check();
     }
   });
+  // Made later, it would also wait for the messages since, which may be waiting for an answer to this one.
+  work->getFuture();
+  return work;
 }
 
 void CudaMail::check() {

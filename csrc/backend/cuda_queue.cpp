@@ -85,20 +85,27 @@ class CudaQueue : public Queue {
     return total;
   }
 
-  void release(std::chrono::milliseconds /*timeout*/) override {
+  void release(Messages messages, std::chrono::milliseconds /*timeout*/) override {
     const std::scoped_lock lock(mutex_, mail_mutex_);
     if (device_ == kNoDevice) {
-      return drop_engine();
+      return drop_engine(messages);
     }
     const c10::cuda::CUDAGuard device_guard(device_);
+    if (alarm()->is_raised()) {
+      nccl_.reset();
+    }
     // The whole device, because a graph's replay may be using the window from any stream.
     cudaDeviceSynchronize();
-    mail_.reset();
+    if (messages != Messages::kKeep) {
+      mail_.reset();
+    }
     nccl_.reset();
-    drop_engine();
+    drop_engine(messages);
     own_stream_.reset();
     order_ = {};
-    device_ = kNoDevice;
+    if (!mail_) {
+      device_ = kNoDevice;
+    }
   }
 
  private:
@@ -140,11 +147,13 @@ class CudaQueue : public Queue {
     if (!call.async) {
       return nullptr;
     }
-    return c10::make_intrusive<CudaWork>(std::move(call), stream, ended, [weak = std::weak_ptr(engine())] {
-      if (const auto engine = weak.lock()) {
-        engine->monitor().check();
-      }
-    });
+    return c10::make_intrusive<CudaWork>(std::move(call), stream, ended,
+                                         [weak = std::weak_ptr(engine()), alarm = alarm()] {
+                                           if (const auto engine = weak.lock()) {
+                                             engine->monitor().check();
+                                           }
+                                           alarm->check();
+                                         });
   }
 
   static void refuse_capture(bool capturing) {

@@ -1,4 +1,6 @@
 // Send and recv, and batches of calls.
+#include <c10/util/hash.h>
+
 #include <algorithm>
 
 #include "backend/backend.h"
@@ -68,7 +70,7 @@ WorkPtr Backend::post(const Errand& errand) {
                     " ranks, not ", errand.peer);
   TORCH_CHECK_VALUE(!anyone || device.is_cpu(), "a recv from any source takes only CPU tensors");
   check_strided(errand.tensor);
-  Queue& queue = queue_for(device);
+  queue_for(device);
   ++calls_;
 
   WorkPtr work;
@@ -78,7 +80,7 @@ WorkPtr Backend::post(const Errand& errand) {
                       "the tensors of a batch must be on one device");
     errands.push_back(errand);
   } else {
-    work = queue.post({&errand, 1}, options_->timeout);
+    work = launch({&errand, 1});
   }
   if (batch) {
     lock.lock();
@@ -86,6 +88,17 @@ WorkPtr Backend::post(const Errand& errand) {
     lock.unlock();
   }
   return join_batch(work);
+}
+
+WorkPtr Backend::launch(std::span<const Errand> errands) {
+  const at::Device device = errands[0].tensor.device();
+  WorkPtr work = queue_for(device).post(errands, options_->timeout);
+  for (const Errand& errand : errands) {
+    const uint64_t place = ((errand.sends ? errand.peer : rank_) * 2) + (device.is_cuda() ? 1 : 0);
+    const uint64_t hash = c10::twang_mix64((place << 32) | static_cast<uint32_t>(errand.tag));
+    message_balance_ += errand.sends ? hash : -hash;
+  }
+  return work;
 }
 
 WorkPtr Backend::join_batch(WorkPtr work) {
@@ -109,7 +122,7 @@ WorkPtr Backend::endCoalescing() {
   lock.unlock();
   Batch batch = node ? std::move(node.mapped()) : Batch{};
   if (!batch.errands.empty()) {
-    batch.works.push_back(queue_for(batch.errands[0].tensor.device()).post(batch.errands, options_->timeout));
+    batch.works.push_back(launch(batch.errands));
   }
   return batch.works.size() == 1 ? batch.works[0]
                                  : WorkPtr(c10::make_intrusive<BatchWork>(std::move(batch.works)));

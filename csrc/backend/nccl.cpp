@@ -15,17 +15,17 @@ namespace crossdock {
 namespace {
 
 namespace py = pybind11;
-using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using TheirBackend = c10::intrusive_ptr<c10d::Backend>;
 
 // On a thread that can be left behind, because NCCL's set-up has no deadline.
-BackendPtr start(const Meeting& meeting, at::Device device, Clock::duration limit) {
-  std::packaged_task<BackendPtr()> task([meeting, device] {
+TheirBackend start(const Meeting& meeting, at::Device device, Clock::duration limit) {
+  std::packaged_task<TheirBackend()> task([meeting, device] {
     const py::gil_scoped_acquire gil;
     try {
       return py::module_::import("crossdock._nccl")
           .attr("start")(TorchStore::keys_of(meeting), meeting.roster.rank, meeting.roster.size(),
                          meeting.timeout, device)
-          .cast<BackendPtr>();
+          .cast<TheirBackend>();
     } catch (const py::error_already_set& error) {
       throw Error(text("NCCL could not start: ", py::str(error.value()).cast<std::string>()));
     }
@@ -56,13 +56,13 @@ std::unique_ptr<Nccl> Nccl::start_if_chosen(const Meeting& meeting, const Settin
   if (!chooses_nccl(mesh, settings, std::to_array(gpu.uuid.bytes))) {
     return nullptr;
   }
-  BackendPtr backend;
+  TheirBackend backend;
   // Early enough to tell the others.
   const auto error = mesh.attempt([&] { backend = start(meeting, device, mesh.time_left() / 2); });
   if (error && backend) {
     backend->abort();
   }
-  const bool asked = settings.collectives == Collectives::kNccl;
+  const bool asked = settings.collectives == Carrier::kNccl;
   if (error && asked) {
     throw Error(*error);
   }
@@ -71,11 +71,12 @@ std::unique_ptr<Nccl> Nccl::start_if_chosen(const Meeting& meeting, const Settin
                  error ? text(error->what(), ". CUDA collectives use TCP").c_str()
                        : "crossdock: the hosts have no RDMA verbs, so NCCL runs the CUDA collectives");
   }
-  return error ? nullptr : std::make_unique<Nccl>(std::move(backend), meeting.alarm, device);
+  return error ? nullptr
+               : std::make_unique<Nccl>(std::move(backend), meeting.alarm, device, settings.on_error);
 }
 
-Nccl::Nccl(BackendPtr backend, std::shared_ptr<Alarm> alarm, at::Device device)
-    : backend_(std::move(backend)), alarm_(std::move(alarm)), device_(device) {
+Nccl::Nccl(TheirBackend backend, std::shared_ptr<Alarm> alarm, at::Device device, OnError on_error)
+    : backend_(std::move(backend)), alarm_(std::move(alarm)), device_(device), on_error_(on_error) {
   alarm_->add(*this);
 }
 
@@ -83,14 +84,19 @@ Nccl::~Nccl() {
   alarm_->remove(*this);
   if (aborter_.joinable()) {
     aborter_.join();
+  } else if (alarm_->is_raised()) {
+    backend_->abort();
   } else {
     backend_->shutdown();
   }
 }
 
-// Not here: that makes CUDA calls, which a held stream can block.
+// An abort lets later kernels see partial results, so it is only for those who check. It makes CUDA calls,
+// which the caller must not.
 void Nccl::end_waits() {
-  aborter_ = std::thread([this] { backend_->abort(); });
+  if (on_error_ == OnError::kRaise) {
+    aborter_ = std::thread([this] { backend_->abort(); });
+  }
 }
 
 bool Nccl::takes(Reduction reduction) {

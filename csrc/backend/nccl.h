@@ -13,7 +13,8 @@ class Nccl : private Alarm::Listener {
   static std::unique_ptr<Nccl> start_if_chosen(const Meeting& meeting, const Settings& settings,
                                                at::Device device);
 
-  Nccl(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<Alarm> alarm, at::Device device);
+  Nccl(c10::intrusive_ptr<c10d::Backend> backend, std::shared_ptr<Alarm> alarm, at::Device device,
+       OnError on_error);
   Nccl(const Nccl&) = delete;
   Nccl& operator=(const Nccl&) = delete;
   ~Nccl() override;
@@ -33,6 +34,7 @@ class Nccl : private Alarm::Listener {
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::shared_ptr<Alarm> alarm_;
   at::Device device_;
+  OnError on_error_;
   std::thread aborter_;
 };
 

@@ -60,8 +60,8 @@ std::shared_ptr<Engine> Queue::make_engine(std::chrono::milliseconds timeout, co
   return made;
 }
 
-void Queue::drop_engine() {
-  ++releases_;
+void Queue::drop_engine(Messages messages) {
+  releases_ += messages != Messages::kKeep ? 1 : 0;
   // Destroyed after the lock is gone: freeing GPU memory can wait for other groups' kernels.
   std::shared_ptr<Engine> dropped;
   const std::scoped_lock lock(engine_mutex_);

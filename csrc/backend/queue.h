@@ -65,8 +65,11 @@ class Queue {
 
   virtual Traffic traffic() = 0;
 
+  // What becomes of the windows of send and recv.
+  enum class Messages : uint8_t { kKeep, kAllMatched, kAbandon };
+
   // Waits like finish, and frees the windows.
-  virtual void release(std::chrono::milliseconds timeout) = 0;
+  virtual void release(Messages messages, std::chrono::milliseconds timeout) = 0;
 
   // These may be called from any thread at any time.
   [[nodiscard]] std::shared_ptr<Engine> engine() const;
@@ -78,9 +81,10 @@ class Queue {
   // Collective. Only from the call whose turn it is.
   Meeting next_meeting(std::chrono::milliseconds timeout);
   std::shared_ptr<Engine> make_engine(std::chrono::milliseconds timeout, const MakeEngine& make);
-  // Where pairs meet, until the next release.
+  // Where pairs meet, until their windows are freed.
   [[nodiscard]] Meeting meeting_of_pairs(std::chrono::milliseconds timeout) const;
-  void drop_engine();
+  void drop_engine(Messages messages);
+  [[nodiscard]] const std::shared_ptr<Alarm>& alarm() const { return meeting_.alarm; }
 
   const Settings settings_;
 

@@ -131,8 +131,8 @@ Settings read_settings(const std::map<std::string, std::string>& options) {
         choose<OnError>(*given, {{"exit", OnError::kExit}, {"raise", OnError::kRaise}}, "exit or raise");
   }
   if (const auto given = find(options, "collectives")) {
-    settings.collectives = choose<Collectives>(
-        *given, {{"native", Collectives::kNative}, {"nccl", Collectives::kNccl}}, "auto, native or nccl");
+    settings.collectives = choose<Carrier>(*given, {{"native", Carrier::kNative}, {"nccl", Carrier::kNccl}},
+                                           "auto, native or nccl");
   }
   read_network_settings(options, settings);
   return settings;

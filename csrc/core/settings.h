@@ -10,14 +10,14 @@ enum class OnError : uint8_t { kExit, kRaise };
 
 enum class NetworkChoice : uint8_t { kAuto, kVerbs, kTcp };
 
-enum class Collectives : uint8_t { kAuto, kNative, kNccl };
+enum class Carrier : uint8_t { kAuto, kNative, kNccl };
 
 struct Settings {
   uint64_t window_bytes = 0;  // 0: the default for the kind of memory
   int num_sms = 0;            // 0: follow the topology
   bool peer_access = true;
   OnError on_error = OnError::kExit;
-  Collectives collectives = Collectives::kAuto;
+  Carrier collectives = Carrier::kAuto;
 
   NetworkChoice network = NetworkChoice::kAuto;
   std::string host_id;

@@ -53,8 +53,7 @@ void Courier::attend(std::unique_lock<std::mutex> lock, const Call& call) {
   try {
     group.alarm->check();
     if (closed_) {
-      error =
-          std::make_exception_ptr(group.roster.error("it was destroyed or released before a recv ended", {}));
+      error = std::make_exception_ptr(group.roster.error("it was destroyed before a recv ended", {}));
     } else {
       call();
     }
@@ -65,27 +64,26 @@ void Courier::attend(std::unique_lock<std::mutex> lock, const Call& call) {
     error = std::make_exception_ptr(group.alarm->raise(group.roster.error(
         text(group.roster.describe({me}), " has no memory for messages that it has not asked for"), {me})));
   }
-  const std::vector<LetterPtr> finished = mailbox_.take_finished();
-  for (const LetterPtr& letter : finished) {
+  auto retire = [&](const LetterPtr& letter, const std::exception_ptr& how) {
+    ending_.emplace_back(letter, how);
     pending_sends_ -= letter->sends ? 1 : 0;
-    pending_.erase(letter);
     watched_.erase(letter);
-  }
-  std::unordered_set<LetterPtr> failed;
-  if (error) {
-    failed.swap(pending_);
-    watched_.clear();
-  }
-  lock.unlock();
-  auto end = [](Letter& letter, const std::exception_ptr& how) {
-    std::exchange(letter.on_end, nullptr)(letter.peer, how);
-    letter.ended = true;
+    pending_.erase(letter);
   };
-  for (const LetterPtr& letter : finished) {
-    end(*letter, nullptr);
+  for (const LetterPtr& letter : mailbox_.take_finished()) {
+    retire(letter, nullptr);
   }
-  for (const LetterPtr& letter : failed) {
-    end(*letter, error);
+  while (error && !pending_.empty()) {
+    retire(LetterPtr(*pending_.begin()), error);
+  }
+  // One at a time, because a letter's end may wait for another's.
+  while (!ending_.empty()) {
+    const auto [letter, how] = std::move(ending_.front());
+    ending_.pop_front();
+    lock.unlock();
+    std::exchange(letter->on_end, nullptr)(letter->peer, how);
+    letter->ended = true;
+    lock.lock();
   }
 }
 
@@ -187,13 +185,14 @@ bool Courier::await(const Letter& letter, Clock::time_point until) {
   return letter.ended;
 }
 
-void Courier::await_sends(Clock::duration timeout) {
-  std::vector<LetterPtr> sends;
+void Courier::await_pending(bool recvs_too, Clock::duration timeout) {
+  std::vector<LetterPtr> letters;
   {
     const auto lock = cut_in();
-    std::ranges::copy_if(pending_, std::back_inserter(sends), &Letter::sends);
+    std::ranges::copy_if(pending_, std::back_inserter(letters),
+                         [&](const LetterPtr& letter) { return letter->sends || recvs_too; });
   }
-  for (const LetterPtr& letter : sends) {
+  for (const LetterPtr& letter : letters) {
     watch(letter, timeout);
     await(*letter);
   }

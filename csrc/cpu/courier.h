@@ -26,7 +26,7 @@ class Courier {
 
   // Returns whether the letter ended by then.
   bool await(const Letter& letter, Clock::time_point until = Clock::time_point::max());
-  void await_sends(Clock::duration timeout);
+  void await_pending(bool recvs_too, Clock::duration timeout);
 
   Traffic traffic();
 
@@ -60,6 +60,7 @@ class Courier {
   Mailbox mailbox_;
   std::unordered_set<LetterPtr> pending_;
   std::unordered_set<LetterPtr> watched_;
+  std::deque<std::pair<LetterPtr, std::exception_ptr>> ending_;
   int pending_sends_ = 0;
   Clock::time_point last_move_;
   bool asleep_ = false;

@@ -81,7 +81,7 @@ bool launch_postcards(const Context& context, std::span<const Delivery::Leg> leg
     return false;
   }
   uint32_t count = 0;
-  for (uint8_t leg = 0, item = 0; item < items.size(); ++item) {
+  for (uint32_t leg = 0, item = 0; item < items.size(); ++item) {
     leg += item > 0 && items[item].first_chunk == 0 ? 1 : 0;
     const Way& way = legs[leg].way;
     if (way.is_far() || !way.is_short(items[item].span.bytes) ||
@@ -89,7 +89,8 @@ bool launch_postcards(const Context& context, std::span<const Delivery::Leg> leg
       return false;
     }
     for (uint32_t ticket = items[item].first_chunk; ticket < items[item].end_chunk; ++ticket) {
-      cards.chunks[count++] = {leg, item, static_cast<uint8_t>(ticket)};
+      cards.chunks[count++] = {static_cast<uint8_t>(leg), static_cast<uint8_t>(item),
+                               static_cast<uint8_t>(ticket)};
     }
   }
   std::ranges::copy(legs, cards.legs.begin());

@@ -23,11 +23,11 @@ struct Link::Footbridge {
   Status status;
 };
 
-Link::Link(const Pairing& pairing, int peer, const Settings& settings, Counters* counters, int device,
+Link::Link(const Pairing& pairing, int peer, Settings settings, Counters* counters, int device,
            cudaStream_t stream)
     : pairing_(pairing),
       peer_(peer),
-      settings_(settings),
+      settings_(std::move(settings)),
       counters_(counters),
       device_(device),
       stream_(stream),
@@ -119,7 +119,16 @@ void Link::make_window() {
   // Once they have met again, neither has a CUDA call left to make.
   Mesh mesh(meeting("switch"));
   const std::scoped_lock lock(mutex_);
-  const auto theirs = mesh.gather(messages_)[1 - roster_.rank];
+  std::array<uint64_t, 2> theirs{};
+  try {
+    theirs = mesh.gather(messages_)[1 - roster_.rank];
+  } catch (const Error& error) {
+    // A peer that is only late may yet switch alone.
+    if (mesh.time_left() <= 0s && !mesh.is_called_off()) {
+      throw SharedError(error);
+    }
+    throw;
+  }
   first_through_window_ = {greater(messages_[0], theirs[1]), greater(messages_[1], theirs[0])};
   engine_ = std::move(engine);
 }

@@ -36,7 +36,7 @@ class Link : private Alarm::Listener {
   };
 
   // `stream` is for the set-up.
-  Link(const Pairing& pairing, int peer, const Settings& settings, Counters* counters, int device,
+  Link(const Pairing& pairing, int peer, Settings settings, Counters* counters, int device,
        cudaStream_t stream);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;

@@ -69,8 +69,11 @@ Monitor::~Monitor() {
 
 void Monitor::tell_neighbours(std::string_view words) {
   for (int seat = 0; seat < mesh_.seats(); ++seat) {
-    if (seat != mesh_.seat()) {
-      send_message(mesh_.socket(seat), words);
+    try {
+      if (seat != mesh_.seat()) {
+        send_message(mesh_.socket(seat), words);
+      }
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): it will see the socket close
     }
   }
 }

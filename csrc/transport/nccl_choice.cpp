@@ -9,7 +9,7 @@ namespace crossdock {
 
 bool chooses_nccl(Mesh& mesh, const Settings& settings, const GpuId& gpu) {
   struct Wish {
-    Collectives collectives;
+    Carrier collectives;
     NetworkChoice network;
     GpuId gpu;
   };
@@ -23,8 +23,8 @@ bool chooses_nccl(Mesh& mesh, const Settings& settings, const GpuId& gpu) {
     }
     gpus.insert(wishes[rank].gpu);
   }
-  if (settings.collectives != Collectives::kAuto) {
-    return settings.collectives == Collectives::kNccl;
+  if (settings.collectives != Carrier::kAuto) {
+    return settings.collectives == Carrier::kNccl;
   }
   const bool wire_is_free =
       std::ranges::all_of(wishes, [](const Wish& wish) { return wish.network == NetworkChoice::kAuto; });

@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 constexpr int kCommandsPerRound = 256;
 // For a peer that has stopped reading.
 constexpr Clock::duration kLongestDrain = 10s;
-constexpr Clock::duration kLongestLastWords = 500ms;
+constexpr Clock::duration kLongestFarewell = 500ms;
 
 }  // namespace
 
@@ -178,7 +178,7 @@ void Port::connect(const std::vector<int>& gateways, const std::vector<int>& war
 }
 
 void Port::report_failure(const std::string& words) {
-  wait_for(kLongestLastWords, [&] {
+  wait_for(kLongestFarewell, [&] {
     failed_ = true;
     wire_->say_last_words(words);
     return wire_->flushed();
@@ -192,7 +192,7 @@ void Port::drain() {
 
 void Port::say_goodbye() {
   drain();
-  wait_for(kLongestLastWords, [&] {
+  wait_for(kLongestFarewell, [&] {
     wire_->say_last_words("");
     return failed_ || wire_->flushed();
   });

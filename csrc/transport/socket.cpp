@@ -10,11 +10,11 @@ namespace crossdock {
 namespace {
 
 constexpr size_t kLongestMessage = 32768;
-constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+constexpr int kUnixFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 
 Descriptor open_socket() {
-  return Descriptor(checked(socket(AF_UNIX, SOCK_SEQPACKET | kSocketFlags, 0),
-                            "cannot open a Unix socket (see ulimit -n)"));
+  return Descriptor(
+      checked(socket(AF_UNIX, SOCK_SEQPACKET | kUnixFlags, 0), "cannot open a Unix socket (see ulimit -n)"));
 }
 
 template <class Call>
@@ -33,8 +33,8 @@ Descriptor if_same_user(Descriptor socket) {
 }
 
 // A msghdr with room for one attached descriptor.
-struct Envelope {
-  Envelope(char* data, size_t size) : body{data, size} {
+struct Wrapper {
+  Wrapper(char* data, size_t size) : body{data, size} {
     header.msg_iov = &body;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -61,7 +61,7 @@ Descriptor connect_to(const std::string& name) {
 }
 
 Descriptor accept_from(const Descriptor& listener) {
-  const int fd = accept4(listener.get(), nullptr, nullptr, kSocketFlags);
+  const int fd = accept4(listener.get(), nullptr, nullptr, kUnixFlags);
   if (fd < 0 && (errno == EAGAIN || errno == ECONNABORTED)) {
     return {};
   }
@@ -70,17 +70,17 @@ Descriptor accept_from(const Descriptor& listener) {
 
 void send_message(const Descriptor& socket, std::string_view bytes, int attachment) {
   std::string body(bytes.substr(0, kLongestMessage));
-  Envelope envelope(body.data(), body.size());
+  Wrapper wrapper(body.data(), body.size());
   if (attachment < 0) {
-    envelope.header.msg_controllen = 0;
+    wrapper.header.msg_controllen = 0;
   } else {
-    cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    cmsghdr* rights = CMSG_FIRSTHDR(&wrapper.header);
     rights->cmsg_len = CMSG_LEN(sizeof attachment);
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     std::memcpy(CMSG_DATA(rights), &attachment, sizeof attachment);
   }
-  const ssize_t sent = sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL);
+  const ssize_t sent = sendmsg(socket.get(), &wrapper.header, MSG_NOSIGNAL);
   if (sent < 0 && errno != EPIPE && errno != ECONNRESET) {
     checked(sent, "cannot send to a rank");
   }
@@ -88,15 +88,15 @@ void send_message(const Descriptor& socket, std::string_view bytes, int attachme
 
 std::optional<Message> receive_message(const Descriptor& socket) {
   std::array<char, kLongestMessage> buffer;
-  Envelope envelope(buffer.data(), buffer.size());
-  const ssize_t size = recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC);
+  Wrapper wrapper(buffer.data(), buffer.size());
+  const ssize_t size = recvmsg(socket.get(), &wrapper.header, MSG_CMSG_CLOEXEC);
   // A reset is reported once, ahead of the messages that the peer sent before it closed.
   if (size < 0 && (errno == EAGAIN || errno == ECONNRESET)) {
     return std::nullopt;
   }
   Message message;
   message.bytes.assign(buffer.data(), checked(size, "cannot receive from a rank"));
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header); size > 0 && rights != nullptr) {
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&wrapper.header); size > 0 && rights != nullptr) {
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
     message.attachment = Descriptor(fd);

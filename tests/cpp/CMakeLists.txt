@@ -19,3 +19,6 @@ add_executable(crossdock_tests
   waits_test.cpp
   wires_test.cpp)
 target_link_libraries(crossdock_tests PRIVATE crossdock_core Catch2::Catch2)
+# Most of each file's time would go into the headers that they share.
+set_target_properties(crossdock_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -116,6 +116,23 @@ TEST_CASE("couriers match by tag, in whatever order letters are posted") {
   });
 }
 
+TEST_CASE("a letter's end may wait for another that ends in the same step") {
+  cpu::Courier courier(Group{"a"}.meeting(0), {});
+  const std::array letters{std::make_shared<cpu::Letter>(), std::make_shared<cpu::Letter>()};
+  letters[0]->on_end = [](int /*peer*/, const std::exception_ptr& /*error*/) {};
+  letters[1]->sends = true;
+  letters[1]->peer = 0;
+  bool ended = false;
+  letters[1]->on_end = [&](int /*peer*/, const std::exception_ptr& /*error*/) {
+    ended = courier.await(*letters[0], Clock::now() + std::chrono::seconds(10));
+  };
+  for (const cpu::LetterPtr& letter : letters) {
+    courier.post(letter);
+  }
+  courier.await(*letters[1]);
+  CHECK(ended);
+}
+
 TEST_CASE("NCCL is chosen when asked for, or for GPUs of their own on hosts without verbs") {
   struct Case {
     const char* hosts;
@@ -128,13 +145,13 @@ TEST_CASE("NCCL is chosen when asked for, or for GPUs of their own on hosts with
                                            {"aaa", "xyz", {}, false},
                                            {"aab", "xxz", {}, false},
                                            {"aab", "xyz", {.network = NetworkChoice::kTcp}, false},
-                                           {"aab", "xyz", {.collectives = Collectives::kNative}, false},
-                                           {"aaa", "xxx", {.collectives = Collectives::kNccl}, true}}));
+                                           {"aab", "xyz", {.collectives = Carrier::kNative}, false},
+                                           {"aaa", "xxx", {.collectives = Carrier::kNccl}, true}}));
   const Group group{test.hosts};
   on_threads(3, [&](int me) {
     Mesh mesh(group.meeting(me));
     expect(chooses_nccl(mesh, test.settings, {test.gpus[me]}) == test.chosen, "the choice");
-    const Settings odd{.collectives = me == 2 ? Collectives::kNccl : Collectives::kAuto};
+    const Settings odd{.collectives = me == 2 ? Carrier::kNccl : Carrier::kAuto};
     expect_error([&] { chooses_nccl(mesh, odd, {}); }, {0, 2}, "CROSSDOCK_COLLECTIVES");
   });
 }
