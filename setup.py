@@ -111,7 +111,10 @@ class BuildWithCMake(build_ext):
         subprocess.check_call(["cmake", "-G", "Ninja", "-S", ROOT, "-B", build, *defines])
         subprocess.check_call(["cmake", "--build", build, "--parallel", jobs])
         subprocess.check_call(["cmake", "--install", build, "--strip", "--prefix", package])
-        (package / "_built_for.py").write_text(f'TORCH = "{TORCH["version"]}"\nCUDA = {TORCH["cuda"]!r}\n')
+        (package / "_built_for.py").write_text(
+            f"TORCH = {TORCH['version']!r}\nCUDA = {TORCH['cuda']!r}\n"
+            f"ARCHITECTURES = {options.get('CROSSDOCK_ARCHITECTURES', '')!r}\n"
+        )
 
 
 TORCH = find_torch()

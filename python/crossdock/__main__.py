@@ -1,12 +1,14 @@
 import argparse
 
-from crossdock.bench import command
+from crossdock.bench import command as bench
+from crossdock.doctor import command as doctor
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m crossdock")
     commands = parser.add_subparsers(required=True)
-    command.configure(commands.add_parser("bench", help=command.__doc__, description=command.__doc__))
+    for name, command in {"bench": bench, "doctor": doctor}.items():
+        command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     arguments = parser.parse_args()
     arguments.run(arguments)
 
