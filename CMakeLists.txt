@@ -25,6 +25,7 @@ find_package(Threads REQUIRED)
 add_library(crossdock_core STATIC
   csrc/core/alarm.cpp
   csrc/core/atlas.cpp
+  csrc/core/interrupt.cpp
   csrc/core/roster.cpp
   csrc/core/settings.cpp
   csrc/core/signature.cpp
@@ -38,6 +39,7 @@ add_library(crossdock_core STATIC
   csrc/transport/nic_choice.cpp
   csrc/transport/pairing.cpp
   csrc/transport/port.cpp
+  csrc/transport/posix.cpp
   csrc/transport/proxy.cpp
   csrc/transport/socket.cpp
   csrc/transport/switchboard.cpp

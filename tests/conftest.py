@@ -14,7 +14,7 @@ def pool():
 
 def runner(pool, device, layout):
     def run(function, ranks, *arguments, join=(), **options):
-        if isinstance(ranks, str):
+        if isinstance(ranks, str | list):
             hosts = list(ranks)
         else:
             # Interleaved, and uneven for most odd numbers.

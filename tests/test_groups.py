@@ -20,6 +20,8 @@ MIB = 2**20
 def identity(me):
     assert dist.get_backend() == dist.group.WORLD.name() == "crossdock"
     assert type(dist.group.WORLD) is dist.ProcessGroup
+    # As a script that was written for NCCL may.
+    check_collectives(me, 3, group=dist.new_group(pg_options=dist.ProcessGroupNCCL.Options()))
 
 
 def test_the_group_has_its_name(run_cpu):
@@ -49,6 +51,8 @@ def test_a_mixed_backend_string_does_what_it_says(run):
 def splitting(me):
     # Naming a GPU does not touch it, and older PyTorch splits only with one.
     dist.group.WORLD.bound_device_id = torch.device("cuda", me.device.index or 0)
+    # Older PyTorch then names a split differently on each rank.
+    dist.new_group([0, 2])
     halves = dist.split_group(split_ranks=[[0, 1], [2, 3]])
     assert dist.get_process_group_ranks(halves) == [[0, 1], [2, 3]][me.rank // 2]
     check_collectives(me, 30000, group=halves)
@@ -56,7 +60,6 @@ def splitting(me):
     check_layer(me, Case((9,), 16, 4, 2), halves)
 
     three = dist.split_group(split_ranks=[[1, 2, 3]], timeout=timedelta(seconds=1))
-    dist.new_group([0, 2])
     dist.all_reduce(torch.ones(1))
     if me.rank in (1, 2):
         with pytest.raises(crossdock.Error, match=r"rank 3 did not join .* within the timeout of 1 s"):

@@ -193,14 +193,13 @@ class Delivery {
   }
 
   CROSSDOCK_SHARED_COLD static Cause obstacle(const Context& context, const Leg& leg, uint64_t elapsed_ns) {
-    const Cause cause = load_word(leg.progress->failed) != 0 ? Cause::kAborted : leg.way.obstacle();
-    return cause == Cause::kNone && elapsed_ns > context.timeout_ns ? Cause::kTimeout : cause;
+    const Cause cause = load_flag(leg.progress->failed) != 0 ? Cause::kAborted : leg.way.obstacle();
+    return cause != Cause::kNone ? cause : expiry(leg.way.status(), elapsed_ns, context.timeout_ns);
   }
 
   // Returns false. Both ways of a link have one status page, which the first to fail takes.
   CROSSDOCK_SHARED_COLD static bool report(const Context& context, const Leg& leg, const Item& item,
                                            Cause cause, Envelope found) {
-    store_word(leg.progress->failed, 1);
     if (replace_if(leg.way.link_failed(), 0, 1) == 0) {
       Fault& fault = leg.way.status().fault;
       fault.cause = cause;
@@ -209,6 +208,8 @@ class Delivery {
       fault.mail = {leg.way.sends() ? Mail::Kind::kSend : Mail::Kind::kRecv, true, item.envelope, found};
       store_flag(leg.way.status().faulted, 1);
     }
+    // Only now, or an executor that stops for this could report that as the cause.
+    store_flag(leg.progress->failed, 1);
     return false;
   }
 

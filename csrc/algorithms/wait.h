@@ -3,6 +3,7 @@
 
 #include "algorithms/executor.h"
 #include "algorithms/fingerprints.h"
+#include "core/interrupt.h"
 
 namespace crossdock {
 
@@ -58,7 +59,7 @@ CROSSDOCK_SHARED_COLD inline Obstacle find_obstacle(const Context& context, uint
   if (departed != Atlas::kNobody) {
     return {Cause::kDeparted, departed};
   }
-  return {elapsed_ns > context.timeout_ns ? Cause::kTimeout : Cause::kNone, awaited};
+  return {expiry(status, elapsed_ns, context.timeout_ns), awaited};
 }
 
 // One lane waits until `ready()`, which depends on `peer`. Returns false if the operation failed.

@@ -7,8 +7,6 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "backend/torch_store.h"
-
 namespace crossdock {
 namespace {
 
@@ -96,7 +94,7 @@ Backend::~Backend() {
   }
 }
 
-c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
   Roster roster{
@@ -109,8 +107,10 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   if (roster.rank == roster.size()) {
     return nullptr;
   }
-  // The parts of one split may share a name, and so a prefix.
-  const auto own = c10::make_intrusive<c10d::PrefixStore>(text("from ", roster.global_ranks[0]), store);
+  // Not the store that PyTorch offers. Its prefix may be shared by the parts of one split, or differ between
+  // ranks that belong to different numbers of groups.
+  const auto own = c10::make_intrusive<c10d::PrefixStore>(
+      text(key_, "/split/", std::hash<std::string>{}(c10::Join(" ", ranks))), store_->inner());
   return create(own, roster, options->timeout, settings_);
 }
 

@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "backend/queue.h"
+#include "backend/torch_store.h"
 
 namespace crossdock {
 
@@ -113,7 +114,7 @@ class Backend : public c10d::Backend {
   c10::intrusive_ptr<Options> options_;
   Settings settings_;
   Roster roster_;
-  std::shared_ptr<Store> store_;
+  std::shared_ptr<TorchStore> store_;
   std::string key_;
   std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
   // The CPU's, then CUDA's if the build has it.

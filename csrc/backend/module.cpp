@@ -74,6 +74,7 @@ void bind_backend(py::module_& module) {
   module.def("make_process_group", [](const StorePtr& store, const BackendPtr& backend) {
     return c10::intrusive_ptr<c10d::ProcessGroup>(c10::make_intrusive<ProcessGroup>(store, backend));
   });
+  module.def("watch_for_interrupts", &watch_for_interrupts);
   module.def("shut_down_all", &Backend::shut_down_all, WithoutGil());
 #ifdef CROSSDOCK_WITH_CUDA
   module.def("commands_per_second", &gpu::commands_per_second, WithoutGil());

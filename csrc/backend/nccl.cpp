@@ -32,8 +32,15 @@ TheirBackend start(const Meeting& meeting, at::Device device, Clock::duration li
   });
   auto started = task.get_future();
   std::thread(std::move(task)).detach();
-  if (started.wait_for(limit) != std::future_status::ready) {
-    throw Error("NCCL did not start within half of the group's timeout");
+  const uint64_t began_ns = host_nanoseconds();
+  for (const auto deadline = Clock::now() + limit;
+       started.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready;) {
+    if (is_interrupted(began_ns)) {
+      throw interruption(meeting.roster);
+    }
+    if (Clock::now() > deadline) {
+      throw Error("NCCL did not start within half of the group's timeout");
+    }
   }
   return started.get();
 }

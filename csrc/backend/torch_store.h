@@ -16,6 +16,8 @@ class TorchStore : public Store {
   std::vector<std::string> get(const std::vector<std::string>& keys) override;
   std::string host() override;
 
+  [[nodiscard]] const c10::intrusive_ptr<c10d::Store>& inner() const { return store_; }
+
   // For other threads: a TCPStore's connection serves nobody else while the user waits for a key.
   static Meeting on_own_connection(Meeting meeting);
   // The meeting's keys, for a backend of PyTorch's.

@@ -15,17 +15,20 @@ Error explain_mismatch(const Fault& fault, const Roster& roster, const std::stri
                       {lesser(roster.rank, fault.peer), greater(roster.rank, fault.peer)});
 }
 
-Error explain_timeout(const Fault& fault, const Roster& roster, const std::string& what) {
+// Those who had not started the operation, or else the one that was awaited.
+std::vector<int> late_for(const Fault& fault, const Roster& roster) {
   std::vector<int> late;
   for (int rank = 0; rank < roster.size(); ++rank) {
     if (fault.absent[rank]) {
       late.push_back(rank);
     }
   }
-  const char* verb = late.empty() ? " did not finish " : " did not start ";
-  if (late.empty()) {
-    late.push_back(fault.peer);
-  }
+  return late.empty() ? std::vector{fault.peer} : late;
+}
+
+Error explain_timeout(const Fault& fault, const Roster& roster, const std::string& what) {
+  const std::vector<int> late = late_for(fault, roster);
+  const char* verb = fault.absent[late[0]] ? " did not start " : " did not finish ";
   return roster.error(text(roster.describe(late), verb, what, " within the timeout of ",
                            static_cast<double>(fault.timeout_ns) / 1e9, " s"),
                       late);
@@ -83,6 +86,11 @@ Error explain(const Fault& fault, const Roster& roster) {
                                " while another operation of the group was running; order a CUDA "
                                "graph's replay after the group's other work"),
                           {roster.rank});
+    case Cause::kInterrupted:
+      return roster.error(
+          text(roster.describe({roster.rank}), " was interrupted while ", what, " waited for ",
+               roster.describe(is_mail ? awaited_by(fault, roster) : late_for(fault, roster))),
+          {roster.rank});
     default:
       return roster.error(text(what, " was aborted"), {roster.rank});
   }

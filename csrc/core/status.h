@@ -9,7 +9,7 @@
 
 namespace crossdock {
 
-enum class Cause : uint32_t { kNone, kAborted, kMismatch, kDeparted, kTimeout, kOverlap };
+enum class Cause : uint32_t { kNone, kAborted, kMismatch, kDeparted, kTimeout, kOverlap, kInterrupted };
 
 // The send or recv that gave up.
 struct Mail {
@@ -47,6 +47,7 @@ struct Status {
   uint32_t abort;
   std::array<uint32_t, kMaxRanks> departed;
   uint32_t lost;  // across hosts: one more than a rank that vanished, which no wait can outlast
+  uint64_t since_interrupt_ns;
 
   // Written by executors.
   uint32_t faulted;   // a flag for `fault`

@@ -173,11 +173,15 @@ void Courier::inspect() {
 }
 
 bool Courier::await(const Letter& letter, Clock::time_point until) {
+  const uint64_t began_ns = host_nanoseconds();
   ++waiters_;
   for (bool expired = false; !letter.ended && !expired;) {
     Backoff backoff(crowded_);
     for (bool worried = false; !expired && !drive(worried) && !letter.ended;) {
       worried = backoff.pause();
+      if (worried && is_interrupted(began_ns)) {
+        pairing_.group().alarm->raise(interruption(pairing_.group().roster));
+      }
       expired = until != Clock::time_point::max() && Clock::now() >= until;
     }
   }

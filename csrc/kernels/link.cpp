@@ -39,8 +39,8 @@ Link::Link(const Pairing& pairing, int peer, Settings settings, Counters* counte
 }
 
 Link::~Link() {
-  given_up_ = Clock::now() + (messages_[1] > 0 ? pairing_.group().timeout : 0s);
-  closing_ = true;
+  has_sent_ = messages_[1] > 0;
+  closed_ns_ = host_nanoseconds();
   thread_.join();
   pairing_.group().alarm->remove(*this);
 }
@@ -70,7 +70,7 @@ void Link::connect() {
   }
   changed_.notify_all();
   // In place of a monitor.
-  for (; !connected && !closing_; std::this_thread::sleep_for(20ms)) {
+  for (; !connected && closed_ns_ == 0; std::this_thread::sleep_for(20ms)) {
     if (load_flag(footbridge_->status.holding) != 0) {
       end_process(alarm.raise(explain(footbridge_->status.fault, roster_)), roster_);
     }
@@ -81,10 +81,14 @@ bool Link::connect_footbridge() {
   Status& status = footbridge_->status;
   Alarm& alarm = *pairing_.group().alarm;
   auto give_up = [&] {
+    publish_interrupt(status);
     if (load_flag(status.faulted) != 0) {
       alarm.raise(explain(status.fault, roster_));
     }
-    return alarm.is_raised() || Clock::now() > given_up_.load();
+    const uint64_t closed = closed_ns_;
+    const uint64_t patience = has_sent_ ? pairing_.group().timeout.count() : 0;
+    return alarm.is_raised() ||
+           (closed != 0 && (host_nanoseconds() - closed > patience || is_interrupted(closed)));
   };
   if (!pairing_.greet(peer_, give_up)) {
     return false;

@@ -70,8 +70,8 @@ class Link : private Alarm::Listener {
   cudaStream_t stream_;
   Roster roster_;
   std::shared_ptr<Footbridge> footbridge_;
-  std::atomic<Clock::time_point> given_up_ = Clock::time_point::max();
-  std::atomic<bool> closing_ = false;
+  std::atomic<bool> has_sent_ = false;
+  std::atomic<uint64_t> closed_ns_ = 0;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -207,6 +207,9 @@ void Mesh::wait_for(const std::function<std::vector<int>()>& missing) {
       return;
     }
     alarm().check();
+    if (is_interrupted(began_ns_)) {
+      throw interruption(roster());
+    }
     if (late) {
       throw roster().error(
           text(roster().describe(ranks), " did not join the group's first operation within the timeout of ",

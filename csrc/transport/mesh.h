@@ -9,6 +9,7 @@
 #include "core/alarm.h"
 #include "core/atlas.h"
 #include "core/deadline.h"
+#include "core/interrupt.h"
 #include "core/roster.h"
 #include "transport/socket.h"
 
@@ -57,7 +58,9 @@ class Mesh {
   [[nodiscard]] bool is_one_machine() const { return one_machine_; }
   [[nodiscard]] std::string store_host() const { return meeting_.store->host(); }
   [[nodiscard]] Clock::duration time_left() const { return deadline_ - Clock::now(); }
-  [[nodiscard]] bool is_called_off() const { return alarm().is_raised() || meeting_.abandoned(); }
+  [[nodiscard]] bool is_called_off() const {
+    return alarm().is_raised() || meeting_.abandoned() || is_interrupted(began_ns_);
+  }
   [[nodiscard]] Alarm& alarm() const { return *meeting_.alarm; }
 
   // On this host.
@@ -97,6 +100,7 @@ class Mesh {
 
   Meeting meeting_;
   Clock::time_point deadline_;
+  uint64_t began_ns_ = host_nanoseconds();
   int rounds_ = 0;
   std::shared_ptr<const Atlas> atlas_;
   bool one_machine_ = true;

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <iterator>
 
+#include "core/interrupt.h"
 #include "transport/network.h"
 
 namespace crossdock {
@@ -171,6 +172,7 @@ void Monitor::watch(bool watch_kernels) {
       }
       return verdict.due <= now;
     });
+    publish_interrupt(status_);
     if (load_flag(status_.holding) != 0) {
       end_process(failure(), roster());
     }

@@ -18,7 +18,7 @@ class Poller {
     checked(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, descriptor, &event), "epoll_ctl");
   }
 
-  // Closing is not enough while a forked child holds a copy.
+  // Closing is not enough while a child that is about to exec holds a copy.
   void forget(int descriptor) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr); }
 
   // Calls `handle(label, events)` for what is ready now. Returns whether anything was.

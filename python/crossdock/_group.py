@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import sys
 from dataclasses import dataclass, fields
 from datetime import timedelta
@@ -44,12 +45,14 @@ class Stats(TypedDict):
 
 def create(arguments: Any, options: Any, backend_string: str, device: torch.device | None) -> Any:
     """What PyTorch calls for a new group."""
-    shares_group = ":" in backend_string
-    # All backends of a group are handed the same options, which may be meant for another.
-    if options is None or (shares_group and isinstance(options, torch._C._distributed_c10d.Backend.Options)):
+    # They may be meant for another backend of the group, or for the one that the script was written for.
+    if options is None or isinstance(options, torch._C._distributed_c10d.Backend.Options):
         options = Options()
     if not isinstance(options, Options):
         raise TypeError(f"pg_options must be crossdock.Options, not {type(options).__qualname__}")
+    # A handler of the program's own may mean to let the step finish.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _native.watch_for_interrupts()
     backend = _native.Backend.create(
         arguments.store,
         arguments.group_id,
@@ -59,7 +62,7 @@ def create(arguments: Any, options: Any, backend_string: str, device: torch.devi
         options._settings(),
     )
     # A ProcessGroup would replace PyTorch's own, and drop the gloo in "cpu:gloo,cuda:crossdock".
-    if shares_group:
+    if ":" in backend_string:
         return backend
     group = _native.make_process_group(arguments.store, backend)
     group.bound_device_id = device
