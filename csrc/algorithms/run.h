@@ -30,6 +30,16 @@ CROSSDOCK_SHARED bool agree(Executor& ex) {
   });
 }
 
+// As agree, but it only looks.
+template <class Executor>
+CROSSDOCK_SHARED bool all_have_started(Executor& ex) {
+  bool started = true;
+  for_lanes(ex, ex.ranks(), [&](int peer) {
+    started = started && compare_fingerprint(ex.context, ex.sequence, peer) == Verdict::kAgrees;
+  });
+  return ex.all(started);
+}
+
 // Returns false on failure.
 template <class Executor, class Job>
 CROSSDOCK_SHARED bool run_tasks(Executor& ex, const Job& job) {

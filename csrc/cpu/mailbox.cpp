@@ -6,27 +6,8 @@ namespace crossdock::cpu {
 namespace {
 
 constexpr uint64_t kBytesWorthHelpers = 512 * kKiB;
-
-// Shares each copy with a crew, if it has one.
-class CrewExecutor : public Executor {
- public:
-  CrewExecutor(const Executor& executor, Crew* crew) : Executor(executor), crew_(crew) {}
-
-  void copy(std::byte* to, const std::byte* from, uint32_t bytes, Flow flow) const {
-    if (crew_ == nullptr) {
-      return Executor::copy(to, from, bytes, flow);
-    }
-    const uint32_t each = round_up(ceil_div(bytes, crew_->members()), Layout::kLine);
-    crew_->share([&](int member) {
-      const uint32_t at = lesser(member * each, bytes);
-      Executor::copy(to + at, from + at, clipped(at, each, bytes), flow);
-      finish_streaming();
-    });
-  }
-
- private:
-  Crew* crew_;
-};
+// For each member of the crew, before the other letters have their turn.
+constexpr uint64_t kChunksInTurn = 4;
 
 // So that empty messages count too.
 uint64_t weight_of(Envelope envelope) { return envelope.bytes + sizeof(Letter); }
@@ -164,16 +145,32 @@ bool Mailbox::step(bool stalled) {
   return moved;
 }
 
-bool Mailbox::move_chunk(Correspondent& other, const Way& way, uint64_t& position, Letter& letter) {
-  CrewExecutor executor(
-      {other.context, 0, workspace_, {.streaming = !way.sends() && letter.span.bytes >= kStreamingBytes}},
-      letter.span.bytes >= kBytesWorthHelpers ? &crew_ : nullptr);
-  const Piece piece = way.piece(letter.span, letter.chunks_moved);
-  // On the CPU a stub follows its packets, so they need no wait.
-  way.move(executor, position, piece, letter.envelope, [](auto take) { return take(); });
-  way.answer(executor, position++, letter.envelope, piece.bytes);
-  add_relaxed(other.context.progress->peer_bytes_sent, way.sends() && !way.is_far() ? piece.bytes : 0);
-  return ++letter.chunks_moved == way.chunks(letter.span.bytes);
+bool Mailbox::move_chunks(Correspondent& other, const Way& way, uint64_t& position, Letter& letter) {
+  const uint64_t left = way.chunks(letter.span.bytes) - letter.chunks_moved;
+  const uint64_t most =
+      letter.span.bytes >= kBytesWorthHelpers ? lesser(left, kChunksInTurn * crew_.members()) : 1;
+  uint64_t count = 1;
+  for (Envelope unused{}; count < lesser(most, way.depth()) && way.is_ready(position + count, unused);) {
+    ++count;
+  }
+  const bool streaming = !way.sends() && letter.span.bytes >= kStreamingBytes;
+  auto take_part = [&](int member) {
+    Executor executor(other.context, 0, workspace_, {.streaming = streaming});
+    for (uint64_t i = member; i < count; i += crew_.members()) {
+      const Piece piece = way.piece(letter.span, letter.chunks_moved + i);
+      // On the CPU a stub follows its packets, so they need no wait.
+      way.move(executor, position + i, piece, letter.envelope, [](auto take) { return take(); });
+      way.answer(executor, position + i, letter.envelope, piece.bytes);
+      add_relaxed(other.context.progress->peer_bytes_sent, way.sends() && !way.is_far() ? piece.bytes : 0);
+    }
+    if (streaming) {
+      finish_streaming();
+    }
+  };
+  count > 1 ? crew_.share(take_part) : take_part(0);
+  position += count;
+  letter.chunks_moved += count;
+  return count == left;
 }
 
 bool Mailbox::send_next(Correspondent& to) {
@@ -181,7 +178,7 @@ bool Mailbox::send_next(Correspondent& to) {
   Envelope unused{};
   const bool sends =
       !to.outgoing.empty() && to.out.is_ready(to.sent, unused) && to.out.obstacle() == Cause::kNone;
-  if (sends && move_chunk(to, to.out, to.sent, *to.outgoing.front())) {
+  if (sends && move_chunks(to, to.out, to.sent, *to.outgoing.front())) {
     to.leaving.push_back(std::move(to.outgoing.front()));
     to.outgoing.pop_front();
     if (queue != nullptr) {
@@ -218,7 +215,7 @@ bool Mailbox::receive_next(int peer, Correspondent& from, bool stalled) {
       from.incoming = {from.holding, &from.holding->letter};
     }
   }
-  if (!move_chunk(from, from.in, from.received, *from.incoming)) {
+  if (!move_chunks(from, from.in, from.received, *from.incoming)) {
     return true;
   }
   LetterPtr whole = std::exchange(from.incoming, nullptr);

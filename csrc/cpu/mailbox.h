@@ -81,8 +81,8 @@ class Mailbox {
 
   bool send_next(Correspondent& to);
   bool receive_next(int peer, Correspondent& from, bool stalled);
-  // Returns whether that was the letter's last chunk.
-  bool move_chunk(Correspondent& other, const Way& way, uint64_t& position, Letter& letter);
+  // A chunk that is ready, and perhaps some after it. Returns whether those were the letter's last.
+  bool move_chunks(Correspondent& other, const Way& way, uint64_t& position, Letter& letter);
   // The earliest recv that takes this message, or null.
   LetterPtr take_wanted(int peer, Envelope envelope);
   void match(Letter& recv, int peer, Envelope sent) const;

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(Block::kMostThreads + kWarp, 1)
 template <class Algorithm>
 __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 1)
     team_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job,
-                bool bulk_copies) {
+                bool bulk_copies, bool in_a_run) {
   extern __shared__ TeamMemory memories[];  // NOLINT(modernize-avoid-c-arrays)
   __shared__ Signaller signaller;
   __shared__ Entry entry;
@@ -98,7 +98,10 @@ __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 
     } else {
       Team team(context, entry.sequence, memories[Stage::team()], signaller, ticket, bulk_copies);
       sound = run_tasks(team, job);
-      ptx::admit_successor();
+      // A successor that took SMs any sooner could keep a peer on this GPU from starting.
+      if (in_a_run && all_have_started(team)) {
+        ptx::admit_successor();
+      }
       team.finish();
       peer_bytes_sent = team.peer_bytes_sent;
     }
@@ -146,7 +149,7 @@ void launch_one(const Context& context, const Algorithm& job, const Grid& grid, 
   const cudaLaunchConfig_t config{
       blocks, (teams * kTeamThreads) + kWarp,     teams * sizeof(TeamMemory), stream,
       &early, grid.in_a_run && can_wait ? 1U : 0U};
-  cudaLaunchKernelEx(&config, team_kernel<Algorithm>, context, job, grid.bulk_copies);
+  cudaLaunchKernelEx(&config, team_kernel<Algorithm>, context, job, grid.bulk_copies, grid.in_a_run);
 }
 
 template <class... Algorithms>
