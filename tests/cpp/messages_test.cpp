@@ -88,9 +88,9 @@ TEST_CASE("couriers match by tag, in whatever order letters are posted") {
   const Group group{GENERATE("aaa", "aba")};
   on_threads(3, [&](int me) {
     cpu::Courier courier(group.meeting(me), {.network = NetworkChoice::kTcp});
-    std::vector<std::tuple<bool, int, int>> plan;
-    for (int i = 0; i < 2 * 3 * std::ssize(kLengths); ++i) {
-      plan.emplace_back(i % 2 == 0, i / 2 % 3, i / 6);
+    std::vector<std::tuple<bool, int, int>> plan(6 * kLengths.size());
+    for (int i = 0; i < std::ssize(plan); ++i) {
+      plan[i] = {i % 2 == 0, i / 2 % 3, i / 6};
     }
     std::ranges::shuffle(plan, std::minstd_rand(me + 1));
     std::list<std::vector<uint8_t>> buffers;
