@@ -1,5 +1,5 @@
 # setup.py drives this for the extension. The C++ tests need neither PyTorch nor CUDA.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(crossdock VERSION ${version} LANGUAGES CXX)
@@ -26,12 +26,17 @@ add_library(crossdock_core STATIC
   csrc/core/alarm.cpp
   csrc/core/atlas.cpp
   csrc/core/interrupt.cpp
+  csrc/core/journal.cpp
+  csrc/core/printing.cpp
   csrc/core/roster.cpp
   csrc/core/settings.cpp
   csrc/core/signature.cpp
   csrc/core/status.cpp
   csrc/transport/address.cpp
+  csrc/transport/beacon.cpp
   csrc/transport/frames.cpp
+  csrc/transport/inquiry.cpp
+  csrc/transport/lookout.cpp
   csrc/transport/mesh.cpp
   csrc/transport/monitor.cpp
   csrc/transport/nccl_choice.cpp
@@ -42,6 +47,8 @@ add_library(crossdock_core STATIC
   csrc/transport/posix.cpp
   csrc/transport/proxy.cpp
   csrc/transport/socket.cpp
+  csrc/transport/store.cpp
+  csrc/transport/survey.cpp
   csrc/transport/switchboard.cpp
   csrc/transport/tcp_wire.cpp
   csrc/transport/windows.cpp

@@ -7,7 +7,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 NATIVE := $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-torch test-python test-cpp test-verbs bench lint format
+.PHONY: demo test test-long test-torch test-python test-cpp test-verbs bench lint format
 
 demo: $(VENV)/built
 	$(VENV)/bin/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train_moe.py
@@ -19,6 +19,9 @@ test-verbs: test-cpp-address $(VENV)/built
 
 test-python: $(VENV)/built
 	$(VENV)/bin/pytest -q
+
+test-long: $(VENV)/built
+	$(VENV)/bin/pytest -q -m long
 
 test-torch: $(VENV)/built
 	$(VENV)/bin/python tests/torch_suite.py --hosts aaa aab

@@ -24,9 +24,13 @@ def torchrun(ranks, *arguments, cwd, **env):
     return python(*launcher, f"--nproc-per-node={ranks}", *arguments, cwd=cwd, **env)
 
 
-def on_two_hosts(addresses, *arguments, cwd):
-    if not shutil.which("ip") or program("unshare", "--map-root-user", "--net", "true", cwd=cwd).returncode:
+def need_namespaces():
+    if not shutil.which("ip") or program("unshare", "--map-root-user", "--net", "true", cwd="/").returncode:
         pytest.skip("needs iproute2, and the right to make network namespaces")
+
+
+def on_two_hosts(addresses, *arguments, cwd):
+    need_namespaces()
     return program(Path(__file__).with_name("two-hosts"), *addresses, sys.executable, *arguments, cwd=cwd)
 
 

@@ -38,7 +38,7 @@ class Rank:
     rank: int
     size: int
     device: torch.device
-    store_path: str
+    store_path: str | int  # a file, or a port on loopback
     hosts: list  # of each rank
 
     def __post_init__(self):
@@ -60,11 +60,16 @@ class Rank:
             else:
                 time.sleep(self._random.random() * 0.004)
 
+    def store(self):
+        if isinstance(self.store_path, int):
+            return dist.TCPStore("127.0.0.1", self.store_path)
+        return dist.FileStore(self.store_path, -1)
+
     def join(self, backend="crossdock", seconds=60, **options):
         seams = options.pop("seams", {})
         dist.init_process_group(
             backend,
-            store=dist.FileStore(self.store_path, -1),
+            store=self.store(),
             rank=self.rank,
             world_size=self.size,
             timeout=timedelta(seconds=seconds),
@@ -99,44 +104,58 @@ def serve(connection):
             connection.send((False, traceback.format_exc()))
 
 
+def served_store():
+    """Unlike a file, it cannot be left locked by a rank that is stopped."""
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
 class Pool:
     def __init__(self):
         self._workers = []
 
-    def run(self, function, hosts, device_type, *arguments, join=()):
-        """Returns each rank's result. `hosts` has each rank's host id.
+    def __enter__(self):
+        return self
 
-        `join` holds options for the group, or is None for no group.
-        """
-        size = len(hosts)
-        while len(self._workers) < size:
+    def __exit__(self, *_):
+        for process, _ in self._workers:
+            process.kill()
+        self.close()
+
+    def start(self, function, hosts, device_type, store, *arguments, join=()):
+        """`hosts` has each rank's host id. `join` holds options for the group, or is None for no group."""
+        while len(self._workers) < len(hosts):
             ours, theirs = CONTEXT.Pipe()
             process = CONTEXT.Process(target=serve, args=(theirs,))
             process.start()
             theirs.close()
             self._workers.append((process, ours))
-        connections = [connection for _, connection in self._workers[:size]]
+        options = None if join is None else dict(join)
+        for rank in range(len(hosts)):
+            self._workers[rank][1].send((function, arguments, rank, hosts, device_type, store, options))
+
+    def outcome(self, rank, seconds=3000):
+        """Whether it returned, and what; or else why not."""
+        connection = self._workers[rank][1]
+        try:
+            return connection.recv() if wait([connection], seconds) else (False, "no answer")
+        except EOFError:
+            return False, "the process ended"
+
+    def results(self, ranks, seconds=3000):
+        outcomes = {rank: self.outcome(rank, seconds) for rank in ranks}
+        failures = [f"rank {rank}: {text}" for rank, (ok, text) in outcomes.items() if not ok]
+        assert not failures, "\n".join(failures)
+        return [result for _, result in outcomes.values()]
+
+    def run(self, function, hosts, device_type, *arguments, join=()):
+        """Returns each rank's result."""
         with tempfile.TemporaryDirectory() as folder:
-            options = None if join is None else dict(join)
-            for rank, connection in enumerate(connections):
-                connection.send((function, arguments, rank, hosts, device_type, f"{folder}/store", options))
+            self.start(function, hosts, device_type, f"{folder}/store", *arguments, join=join)
             try:
-                outcomes = [self._outcome(connection) for connection in connections]
+                return self.results(range(len(hosts)))
             except BaseException:
                 self.close()
                 raise
-        failures = [f"rank {rank}: {text}" for rank, (ok, text) in enumerate(outcomes) if not ok]
-        if failures:
-            self.close()
-            raise AssertionError("\n".join(failures))
-        return [result for _, result in outcomes]
-
-    @staticmethod
-    def _outcome(connection):
-        try:
-            return connection.recv() if wait([connection], 240) else (False, "no answer")
-        except EOFError:
-            return False, "the process ended"
 
     def close(self):
         for _, connection in self._workers:

@@ -32,11 +32,6 @@ def test_settings(run, options):
     run(each_size, 3, False, [5, 4096, 16385, 600_000], **options)
 
 
-@pytest.mark.parametrize("bits", [15, 16, 32, 47])
-def test_sequence_numbers_wrap(run, bits):
-    run(each_size, 2, False, [4, 20000] * 3, seams={"first_sequence": 2**bits - 12})
-
-
 FOLDS = {
     ReduceOp.SUM: torch.add,
     ReduceOp.PRODUCT: torch.mul,

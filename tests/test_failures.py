@@ -1,5 +1,6 @@
 """Every wait ends, and says why."""
 
+import contextlib
 import threading
 import time
 from datetime import timedelta
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from programs import script, torchrun
-from reference import Case, Layer, check_collectives
+from reference import Case, Layer, assert_equal, check_collectives, values
 
 
 def failure_of(call, *arguments):
@@ -57,6 +58,26 @@ def test_the_missing_rank_is_named(run, elements, how, words):
         assert words in message
 
 
+def five_seconds_late(me):
+    for seconds in (30, 2):
+        group = dist.new_group(timeout=timedelta(seconds=seconds))
+        crossdock.reserve(group, me.device)
+        tensor = values(me, me.rank, 1000)
+        time.sleep(5 * (me.rank == 1))
+        with contextlib.suppress(crossdock.Error):
+            dist.all_reduce(tensor, group=group)
+        if seconds == 30:
+            assert_equal(tensor, sum(values(me, rank, 1000) for rank in range(me.size)))
+    with pytest.raises(crossdock.Error) as caught:
+        crossdock.check(group)
+    eye = torch.eye(4, device=me.device)
+    return caught.value.ranks, (eye @ eye).trace().item()
+
+
+def test_lateness_fails_only_past_the_deadline(run_on):
+    assert run_on(five_seconds_late, "aab") == [([1], 4)] * 3
+
+
 def monitored(me):
     dist.group.WORLD.monitored_barrier(timedelta(seconds=60))
     if me.rank >= 2:
@@ -74,7 +95,8 @@ def absent_from_the_start(me):
     group = dist.new_group([1, 2], timeout=timedelta(seconds=0.5))
     if me.rank == 1:
         with pytest.raises(
-            crossdock.Error, match=r"rank 2 did not join .* within the timeout of 0.5 s"
+            crossdock.Error,
+            match=r"rank 2 \(host .*\) did not join .* all_reduce, within the timeout of 0.5 s",
         ) as caught:
             dist.all_reduce(torch.ones(1, device=me.device), group=group)
         assert caught.value.ranks == [2]
@@ -94,6 +116,9 @@ def disagreeing(me, what):
     if what == "routing":
         routed = [Layer(me, Case((9,), 8, 4, 2)).dispatch() for _ in range(2)][odd].routed
         return failure_of(lambda: crossdock.ExpertParallel(4).combine(routed.x, routed, weights=None))
+    if what == "backward":
+        layer = Layer(me, Case((9,), 8, 4, 2)).dispatch().combine()
+        return failure_of(lambda: dist.all_reduce(ones(8)) if odd else layer.out.sum().backward())
     calls = {
         "size": lambda: dist.all_reduce(ones(409_598 if odd else 409_600)),
         "dtype": lambda: dist.all_reduce(ones(8, torch.int32 if odd else torch.float32)),
@@ -117,6 +142,7 @@ def disagreeing(me, what):
         ("splits", ["expects 16 bytes", "sends 8"]),
         ("experts", ["4 experts", "5 experts"]),
         ("routing", ["routing 0", "routing 1"]),
+        ("backward", ["combine_backward", "all_reduce"]),
     ],
 )
 def test_ranks_that_disagree_see_both_sides(run, what, sides):

@@ -62,7 +62,7 @@ def splitting(me):
     three = dist.split_group(split_ranks=[[1, 2, 3]], timeout=timedelta(seconds=1))
     dist.all_reduce(torch.ones(1))
     if me.rank in (1, 2):
-        with pytest.raises(crossdock.Error, match=r"rank 3 did not join .* within the timeout of 1 s"):
+        with pytest.raises(crossdock.Error, match=r"rank 3 .*did not join .* within the timeout of 1 s"):
             dist.all_reduce(torch.ones(1), group=three)
     dist.all_reduce(torch.ones(1))
 
@@ -108,7 +108,7 @@ def again_and_again(me):
         windows = Path("/proc/self/maps").read_text().count("memfd:crossdock")
         return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), windows
 
-    for step in range(12):
+    for step in range(50):
         me.dawdle()
         me.join()
         check_collectives(me, 100, step=step, async_op=True)

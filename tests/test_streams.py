@@ -1,12 +1,14 @@
 """CUDA streams, the caching allocator, and graphs."""
 
 import random
+import time
+from datetime import timedelta
 
 import crossdock
 import pytest
 import torch
 import torch.distributed as dist
-from reference import assert_equal, values
+from reference import Case, assert_equal, check_collectives, check_layer, values
 
 MILLISECOND = 2_000_000  # in GPU cycles
 
@@ -112,3 +114,97 @@ def replaying(me):
 
 def test_graphs_replay_among_eager_calls(run_cuda):
     run_cuda(replaying, 3)
+
+
+def destroying_under_a_graph(me):
+    group = dist.new_group()
+    crossdock.reserve(group)
+    tensor, graph = torch.ones(5, device=me.device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor, group=group)
+    graph.replay()
+    dist.destroy_process_group(group)
+    assert tensor.tolist() == [me.size] * 5
+
+
+def test_destroy_returns_while_a_graph_lives(run_cuda):
+    run_cuda(destroying_under_a_graph, 2)
+
+
+def with_hidden_syncs(me, peer):
+    tensor = values(me, me.rank, 300_000)
+    crossdock.reserve()
+    if me.rank == 1:
+        time.sleep(2)
+        if peer == "absent":
+            return None
+    options = dist.AllreduceOptions()
+    options.timeout = timedelta(seconds=1 if peer == "absent" else 60)
+    work = dist.group.WORLD.allreduce([tensor], options)
+    # Kernels that nothing else here has loaded.
+    {"late": torch.special.bessel_j0, "absent": torch.digamma}[peer](torch.ones(3, device=me.device))
+    torch.empty(1 << 26, device=me.device)
+    torch.cuda.empty_cache()
+    if peer == "absent":
+        with pytest.raises(crossdock.Error, match="did not start") as caught:
+            crossdock.check()
+        return caught.value.ranks
+    work.wait()
+    return assert_equal(tensor, total(me, len(tensor), 0))
+
+
+@pytest.mark.parametrize(("peer", "blamed"), [("late", None), ("absent", [1])])
+def test_hidden_syncs_neither_hang_nor_hide_the_deadline(run_cuda, peer, blamed):
+    assert run_cuda(with_hidden_syncs, 2, peer)[0] == blamed
+
+
+def deterministic(me):
+    ep = crossdock.ExpertParallel(4)
+    ids = torch.arange(300, device=me.device)[:, None] % 4
+    torch.use_deterministic_algorithms(True)
+    try:
+        for step in range(200):
+            x = values(me, me.rank, (300, 64), step=step)
+            torch.cuda._sleep(MILLISECOND // 2)
+            gathered = torch.empty(me.size * 300, 64, device=me.device)
+            dist.all_gather_into_tensor(gathered, x, async_op=True).wait()
+            torch.cuda._sleep(MILLISECOND // 2)
+            routed = ep.dispatch(x, ids)
+            assert_equal(ep.combine(routed.x, routed, weights=None), x)
+            assert_equal(
+                gathered, torch.cat([values(me, rank, (300, 64), step=step) for rank in range(me.size)])
+            )
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_the_nan_fills_of_deterministic_mode_come_first(run_cuda):
+    run_cuda(deterministic, 2)
+
+
+def expandable(me, ranks):
+    torch.cuda.memory._set_allocator_settings(f"expandable_segments:{me.rank in ranks}")
+    try:
+        torch.cuda.empty_cache()
+        check_collectives(me, 3_000_000, async_op=True)
+        check_layer(me, Case((3000,), 1024, 8, 2))
+    finally:
+        torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+
+
+@pytest.mark.parametrize("ranks", [[1], [0, 1]])
+def test_expandable_segments(run_cuda, ranks):
+    run_cuda(expandable, 2, ranks)
+
+
+def many_rounds(me):
+    ep = crossdock.ExpertParallel(8)
+    for step in range(2000):
+        case = Case((1 + step % 257, 5), 1024, 8, 3, torch.bfloat16, step=step)
+        x, ids = case.per_token(me, me.rank, case.hidden, 0), case.ids(me, me.rank)
+        routed = ep.dispatch(x, ids, ids.float())
+        assert_equal(ep.combine(routed.x, routed, weights=routed.weights), x * ids.sum(1, keepdim=True).to(x))
+
+
+def test_2000_rounds_of_dispatch_and_combine_are_exact(run_cuda):
+    run_cuda(many_rounds, 3)

@@ -193,6 +193,11 @@ class Delivery {
   }
 
   CROSSDOCK_SHARED_COLD static Cause obstacle(const Context& context, const Leg& leg, uint64_t elapsed_ns) {
+    if (elapsed_ns > kStallNanoseconds) {
+      Stall& stall = leg.way.status().stall;
+      store_word(stall.mail, static_cast<uint32_t>(leg.way.sends() ? Mail::Kind::kSend : Mail::Kind::kRecv));
+      note_stall(stall, leg.way.peer(), elapsed_ns);
+    }
     const Cause cause = load_flag(leg.progress->failed) != 0 ? Cause::kAborted : leg.way.obstacle();
     return cause != Cause::kNone ? cause : expiry(leg.way.status(), elapsed_ns, context.timeout_ns);
   }

@@ -43,17 +43,25 @@ class Engine {
   Engine() = default;
 
   // The end of the set-up. `port` is null on one host, and else `atlas` is where executors can read it.
-  void start(Mesh mesh, std::unique_ptr<Port> port, const Atlas* atlas, bool watch_kernels) {
+  void start(Mesh mesh, std::unique_ptr<Port> port, const Atlas* atlas, bool on_gpu,
+             const Settings& settings) {
+    journal_ = mesh.meeting().is_pair ? nullptr : &mesh.meeting().lookout->journal();
+    on_gpu_ = on_gpu;
+    first_sequence_ = settings.first_sequence;
     const Windows& polled = port ? boards_ : windows_;
     station_ = {polled.first.get(), progress_.get(),    status_.get(),
                 geometry_.layout,   mesh.roster().rank, mesh.seat()};
     if (port) {
       station_.far = {atlas, windows_.first.get(), port->commands(), &port->doorbell(), geometry_.host};
     }
-    monitor_ = std::make_unique<Monitor>(std::move(mesh), std::move(port), *status_, watch_kernels);
+    monitor_ = std::make_unique<Monitor>(std::move(mesh), std::move(port), *status_, on_gpu);
   }
 
   Context context_for(const Operation& operation, Ending ending) {
+    if (journal_ != nullptr) {
+      journal_->record(
+          {.on_gpu = on_gpu_, .number = first_sequence_ + launches_, .signature = operation.signature});
+    }
     return make_context(station_, operation, timeout_, ++launches_, ending);
   }
 
@@ -69,6 +77,9 @@ class Engine {
   Station station_{};
   std::chrono::nanoseconds timeout_{};
   uint64_t launches_ = 0;
+  uint64_t first_sequence_ = 0;
+  Journal* journal_ = nullptr;
+  bool on_gpu_ = false;
 };
 
 }  // namespace crossdock

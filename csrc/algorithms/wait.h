@@ -4,6 +4,7 @@
 #include "algorithms/executor.h"
 #include "algorithms/fingerprints.h"
 #include "core/interrupt.h"
+#include "core/stall.h"
 
 namespace crossdock {
 
@@ -38,20 +39,31 @@ CROSSDOCK_SHARED_COLD inline Obstacle find_obstacle(const Context& context, uint
   // Read first: a peer's reason for leaving reaches the abort word before its departure shows.
   Status& status = *context.status;
   int departed = load_flag(status.departed[awaited]) != 0 ? awaited : Atlas::kNobody;
-  if (context.far.atlas != nullptr && departed == Atlas::kNobody) {
-    departed = static_cast<int>(load_flag(status.lost)) - 1;
-  }
+  int absent = Atlas::kNobody;
   for (int peer = 0; peer < context.layout.ranks(); ++peer) {
     const Verdict verdict = compare_fingerprint(context, sequence, peer);
     if (verdict == Verdict::kDiffers) {
       return {Cause::kMismatch, peer};
     }
-    // Across hosts, those who wait for a rank may not be those who see it leave.
-    if (verdict == Verdict::kAbsent && context.far.atlas != nullptr &&
+    absent = verdict == Verdict::kAbsent && absent == Atlas::kNobody ? peer : absent;
+    // Those who wait for a rank may not be those who see it leave.
+    if (verdict == Verdict::kAbsent && (context.far.atlas != nullptr || elapsed_ns > kStallNanoseconds) &&
         load_flag(status.departed[peer]) != 0 &&
         compare_fingerprint(context, sequence, peer) == Verdict::kAbsent) {
       departed = peer;
     }
+  }
+  // Across hosts it may have been a gateway. On one, it cannot have finished what another has not started.
+  if (departed == Atlas::kNobody &&
+      (context.far.atlas != nullptr || (absent != Atlas::kNobody && elapsed_ns > kStallNanoseconds))) {
+    departed = static_cast<int>(load_flag(status.lost)) - 1;
+  }
+  if (elapsed_ns > kStallNanoseconds) {
+    store_word(status.stall.sequence, sequence);
+    for (int i = 0; i < kFingerprintWords; ++i) {
+      store_word(status.stall.fingerprint[i], context.fingerprint[i]);
+    }
+    note_stall(status.stall, absent != Atlas::kNobody ? absent : awaited, elapsed_ns);
   }
   if (load_word(context.progress->failed) != 0 || load_flag(status.abort) != 0) {
     return {Cause::kAborted, awaited};

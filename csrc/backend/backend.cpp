@@ -5,17 +5,15 @@
 #include <unistd.h>
 
 #include <numeric>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 namespace crossdock {
 namespace {
 
 // A store outlives its groups, and a new group may get the prefix of an old one. So keys carry
 // torchrun's attempt, and how many groups this rank has made under the prefix.
-std::string fresh_key(c10d::Store& store, int rank) {
-  const char* attempt = std::getenv("TORCHELASTIC_RESTART_COUNT");
-  const std::string prefix = text("crossdock/", attempt != nullptr ? attempt : "0");
-  return text(prefix, "/", store.add(text(prefix, "/groups/", rank), 1));
+std::string fresh_key(const BoundedStore& store, const std::string& attempt, int rank) {
+  const std::string prefix = text("crossdock/", attempt);
+  return text(prefix, "/", store.increment(text(prefix, "/groups/", rank)));
 }
 
 // Every Backend that may still be alive. Never destroyed, because a process may exit in any order.
@@ -31,10 +29,8 @@ Registry& registry() {
 
 }  // namespace
 
-c10::intrusive_ptr<Backend> Backend::create(const c10::intrusive_ptr<c10d::Store>& store,
-                                            const Roster& roster, std::chrono::milliseconds timeout,
-                                            const Settings& settings) {
-  auto backend = c10::make_intrusive<Backend>(store, roster, timeout, settings);
+c10::intrusive_ptr<Backend> Backend::create(const Charter& charter) {
+  auto backend = c10::make_intrusive<Backend>(charter);
   const std::scoped_lock lock(registry().mutex);
   std::erase_if(registry().backends, [](const auto& weak) { return weak.expired(); });
   registry().backends.emplace_back(backend);
@@ -61,24 +57,26 @@ void Backend::shut_down_all(bool abort) {
   }
 }
 
-Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
-                 std::chrono::milliseconds timeout, const Settings& settings)
-    : c10d::Backend(roster.rank, roster.size()),
-      options_(c10::make_intrusive<Options>(kBackendName, timeout)),
-      settings_(settings),
-      roster_(roster),
-      store_(std::make_shared<TorchStore>(store)),
+Backend::Backend(const Charter& charter)
+    : c10d::Backend(charter.roster.rank, charter.roster.size()),
+      options_(c10::make_intrusive<Options>(kBackendName, charter.timeout)),
+      settings_(charter.settings),
+      attempt_(charter.attempt),
       process_(getpid()) {
   TORCH_CHECK_VALUE(size_ <= kMaxRanks, "a crossdock group has at most ", kMaxRanks, " ranks, not ", size_);
+  const Roster& roster = charter.roster;
   options_->group_name = roster.group;
   options_->global_ranks_in_group.assign(roster.global_ranks.begin(), roster.global_ranks.end());
 
-  key_ = fresh_key(*store, rank_);
-  auto meeting = [&](const char* device) {
-    return Meeting{store_, text(key_, "/", device), roster, timeout, settings.host_id, alarm_};
-  };
-  queues_.push_back(make_cpu_queue(meeting("cpu"), settings));
-  if (auto cuda = make_cuda_queue(meeting("cuda"), settings)) {
+  meeting_ = {std::make_shared<TorchStore>(charter.store), "", roster, charter.timeout, settings_.host_id};
+  const BoundedStore store = bounded_store();
+  meeting_.key = fresh_key(store, attempt_, rank_);
+  meeting_.lookout = std::make_shared<Lookout>(Lookout::Place{meeting_.store, meeting_.key}, roster,
+                                               meeting_.alarm, settings_, charter.world);
+  meeting_.lookout->publish(store, address_towards_store(settings_, meeting_.store->host()));
+  world_ = charter.is_world ? meeting_.lookout : charter.world;
+  queues_.push_back(make_cpu_queue(meeting_for("cpu"), settings_));
+  if (auto cuda = make_cuda_queue(meeting_for("cuda"), settings_)) {
     queues_.push_back(std::move(cuda));
   }
   init();
@@ -94,24 +92,59 @@ Backend::~Backend() {
   }
 }
 
-c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
-                                                 const std::vector<int>& ranks,
-                                                 const c10::intrusive_ptr<Options>& options) {
-  Roster roster{
-      options->group_name, static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()), {}, {}};
+Meeting Backend::meeting_for(const std::string& purpose) const {
+  Meeting meeting = meeting_;
+  meeting.key += "/" + purpose;
+  meeting.timeout = options_->timeout;
+  return meeting;
+}
+
+BoundedStore Backend::bounded_store() const {
+  return {meeting_.store, meeting_.roster.group,
+          [deadline = Clock::now() + options_->timeout, began_ns = host_nanoseconds()] {
+            return Clock::now() > deadline || is_interrupted(began_ns);
+          }};
+}
+
+// Not on the store that PyTorch offers. Its prefix may be shared by the parts of one split, or differ between
+// ranks that belong to different numbers of groups.
+Backend::Charter Backend::charter_of_part(const std::string& name, const std::vector<int>& ranks) const {
+  Roster roster{name, static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()), {}, {}};
   for (const int rank : ranks) {
     TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "a split has rank ", rank, ", but its parent has ", size_,
                       " ranks");
-    roster.global_ranks.push_back(static_cast<int>(options_->global_ranks_in_group[rank]));
+    roster.global_ranks.push_back(meeting_.roster.global_ranks[rank]);
   }
-  if (roster.rank == roster.size()) {
-    return nullptr;
+  const Meeting place = meeting_for(text("part/", std::hash<std::string>{}(c10::Join(" ", ranks))));
+  return {TorchStore::keys_of(place), roster, options_->timeout, settings_, attempt_, world_};
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  Charter charter = charter_of_part(options->group_name, ranks);
+  charter.timeout = options->timeout;
+  return charter.roster.rank < charter.roster.size() ? create(charter) : nullptr;
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& excluded, int /*flags*/,
+                                                  const c10::intrusive_ptr<Options>& options) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (std::ranges::count(excluded, rank) == 0) {
+      ranks.push_back(rank);
+    }
   }
-  // Not the store that PyTorch offers. Its prefix may be shared by the parts of one split, or differ between
-  // ranks that belong to different numbers of groups.
-  const auto own = c10::make_intrusive<c10d::PrefixStore>(
-      text(key_, "/split/", std::hash<std::string>{}(c10::Join(" ", ranks))), store_->inner());
-  return create(own, roster, options->timeout, settings_);
+  Charter charter = charter_of_part(meeting_.roster.group + "'", ranks);
+  TORCH_CHECK_VALUE(charter.roster.rank < charter.roster.size(), "a rank cannot exclude itself");
+  charter.timeout = options ? options->timeout : charter.timeout;
+  // PyTorch numbers the ranks of a shrunken default group afresh.
+  if (world_ == meeting_.lookout) {
+    std::iota(charter.roster.global_ranks.begin(), charter.roster.global_ranks.end(), 0);
+    charter.world = nullptr;
+    charter.is_world = true;
+  }
+  return create(charter);
 }
 
 bool Backend::in_forked_child() const { return getpid() != process_; }
@@ -163,8 +196,9 @@ void Backend::check() {
 
 // A message that is on its way would be lost with its window.
 bool Backend::all_messages_are_matched() {
-  Mesh mesh(
-      {store_, text(key_, "/release/", releases_++), roster_, options_->timeout, settings_.host_id, alarm_});
+  Meeting meeting = meeting_for(text("release/", releases_++));
+  meeting.occasion = "crossdock.release";
+  Mesh mesh(meeting);
   const std::vector<uint64_t> balances = mesh.gather(message_balance_.load());
   return std::reduce(balances.begin(), balances.end()) == 0;
 }
@@ -193,6 +227,12 @@ Traffic Backend::stats() {
   return total;
 }
 
+std::string Backend::status(uint32_t recent) {
+  TORCH_CHECK(!in_forked_child(), "a crossdock group cannot be used from a forked process");
+  TORCH_CHECK(!closed_, "this crossdock group has been destroyed");
+  return meeting_.lookout->view(bounded_store(), recent);
+}
+
 c10d::ErrorType Backend::getError() {
   try {
     for (const auto& queue : queues_) {
@@ -206,7 +246,10 @@ c10d::ErrorType Backend::getError() {
 
 void Backend::abort() {
   if (!in_forked_child()) {
-    alarm_->raise(roster_.error(text(roster_.describe({rank_}), " aborted the group"), {rank_}));
+    const Roster roster = meeting_.lookout->with_hosts(meeting_.roster);
+    const Error error = roster.error(text(roster.describe({rank_}), " aborted the group"), {rank_});
+    const std::optional<Error> setback = meeting_.lookout->setback();
+    meeting_.alarm->raise(setback ? caused_by(error, *setback) : error);
   }
 }
 
@@ -224,6 +267,7 @@ void Backend::shutdown() {
   for (const auto& queue : queues_) {
     queue->release(Queue::Messages::kAbandon, options_->timeout);
   }
+  meeting_.lookout->retire();
 }
 
 }  // namespace crossdock

@@ -17,14 +17,21 @@ class Backend : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
 
+  struct Charter {
+    c10::intrusive_ptr<c10d::Store> store;
+    Roster roster;
+    std::chrono::milliseconds timeout;
+    Settings settings;
+    std::string attempt;             // tells this start of the job from earlier ones on the same store
+    std::shared_ptr<Lookout> world;  // of the default group, if that is another of Crossdock's
+    bool is_world = false;
+  };
+
   // Use this, so that shut_down_all knows of it.
-  static c10::intrusive_ptr<Backend> create(const c10::intrusive_ptr<c10d::Store>& store,
-                                            const Roster& roster, std::chrono::milliseconds timeout,
-                                            const Settings& settings);
+  static c10::intrusive_ptr<Backend> create(const Charter& charter);
   static void shut_down_all(bool abort);
 
-  Backend(const c10::intrusive_ptr<c10d::Store>& store, const Roster& roster,
-          std::chrono::milliseconds timeout, const Settings& settings);
+  explicit Backend(const Charter& charter);
   ~Backend() override;
 
   [[nodiscard]] const std::string getBackendName() const override { return kBackendName; }
@@ -41,6 +48,13 @@ class Backend : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options) override;
+  [[nodiscard]] bool supportsShrinking() const override { return true; }
+  // Works on a group that has failed.
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override;
+
+  [[nodiscard]] const std::string& attempt() const { return attempt_; }
+  [[nodiscard]] const std::shared_ptr<Lookout>& world() const { return world_; }
 
   // A timeout below zero means the group's.
   WorkPtr submit(Call call, Body body);
@@ -50,6 +64,8 @@ class Backend : public c10d::Backend {
   // Waits for the group's calls, and throws if one failed.
   void check();
   Traffic stats();
+  // Where each rank is, with its `recent` last operations.
+  std::string status(uint32_t recent);
   uint32_t next_routing() { return routings_++; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
@@ -95,6 +111,9 @@ class Backend : public c10d::Backend {
     std::vector<WorkPtr> works;
   };
 
+  [[nodiscard]] Meeting meeting_for(const std::string& purpose) const;
+  [[nodiscard]] BoundedStore bounded_store() const;
+  [[nodiscard]] Charter charter_of_part(const std::string& name, const std::vector<int>& ranks) const;
   // These throw unless the group can take a call there.
   Queue& queue_for(at::Device device) const;
   Queue& admit(Call& call);
@@ -113,10 +132,9 @@ class Backend : public c10d::Backend {
 
   c10::intrusive_ptr<Options> options_;
   Settings settings_;
-  Roster roster_;
-  std::shared_ptr<TorchStore> store_;
-  std::string key_;
-  std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
+  std::string attempt_;
+  Meeting meeting_;
+  std::shared_ptr<Lookout> world_;
   // The CPU's, then CUDA's if the build has it.
   std::vector<std::unique_ptr<Queue>> queues_;
   pid_t process_;

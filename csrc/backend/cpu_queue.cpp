@@ -40,17 +40,17 @@ class CpuQueue : public Queue {
         range._setAsync();
         range.before(call.title, &inputs);
       }
-      worker_.run_here([&] { run(call.timeout, body); });
+      worker_.run_here([&] { run(call, body); });
       return nullptr;
     }
     auto work = c10::make_intrusive<CpuWork>(call);
     // The Work ends outside the call's turn, so that its callbacks may call the group.
     auto error = std::make_shared<std::exception_ptr>();
     worker_.post(
-        [this, error, timeout = call.timeout, body = std::move(body)] {
+        [this, error, call = std::move(call), body = std::move(body)] {
           keep_thread_state();
           try {
-            run(timeout, body);
+            run(call, body);
           } catch (...) {
             *error = std::current_exception();
           }
@@ -107,14 +107,13 @@ class CpuQueue : public Queue {
     return courier_;
   }
 
-  void run(std::chrono::milliseconds timeout, const Body& body) {
+  void run(const Call& call, const Body& body) {
     std::shared_ptr<Engine> current = engine();
     if (!current) {
-      current = make_engine(timeout, [this](const Meeting& meeting) {
-        return std::make_shared<cpu::Engine>(meeting, settings_);
-      });
+      current = make_engine(
+          call, [this](const Meeting& meeting) { return std::make_shared<cpu::Engine>(meeting, settings_); });
     }
-    current->set_timeout(timeout);
+    current->set_timeout(call.timeout);
     body(*current);
   }
 

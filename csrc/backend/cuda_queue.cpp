@@ -27,7 +27,8 @@ class CudaQueue : public Queue {
       }
       for (const Request& request : requests) {
         const Request::Staged staged(request, nccl_->ranks(), /*in_stages=*/true);
-        nccl_->run(staged.operation, staged.reduction(), launch.timeout);
+        journal().record({.on_gpu = true, .signature = staged.operation.signature});
+        nccl_->run(staged.operation, staged.reduction(), launch.call->timeout);
         staged.deliver();
       }
     });
@@ -111,7 +112,7 @@ class CudaQueue : public Queue {
  private:
   struct Launch {
     c10::cuda::CUDAStream stream;
-    std::chrono::milliseconds timeout;
+    const Call* call;
     bool captured;
   };
 
@@ -126,7 +127,7 @@ class CudaQueue : public Queue {
     const uint64_t capture = capture_of(current);
     if (!own_stream_) {
       refuse_capture(capture != 0);
-      nccl_ = Nccl::start_if_chosen(next_meeting(call.timeout), settings_, current.device());
+      nccl_ = Nccl::start_if_chosen(next_meeting(call), settings_, current.device());
       own_stream_ = std::make_unique<c10::cuda::CUDAStream>(
           c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device));
     }
@@ -138,7 +139,7 @@ class CudaQueue : public Queue {
     order_.follow(stream, capture);
     const c10::cuda::CUDAStreamGuard stream_guard(stream);
     try {
-      body(Launch{stream, call.timeout, capture != 0});
+      body(Launch{stream, &call, capture != 0});
     } catch (...) {
       order_.lead(stream, capture);
       throw;
@@ -176,13 +177,13 @@ class CudaQueue : public Queue {
     std::shared_ptr<Engine> current = engine();
     if (!current) {
       refuse_capture(launch.captured);
-      current = make_engine(launch.timeout, [&](const Meeting& meeting) {
+      current = make_engine(*launch.call, [&](const Meeting& meeting) {
         return std::make_shared<gpu::Engine>(meeting, settings_, device_, *own_stream_);
       });
     }
     auto& gpu = static_cast<gpu::Engine&>(*current);
     gpu.use_stream(launch.stream);
-    gpu.set_timeout(launch.timeout);
+    gpu.set_timeout(launch.call->timeout);
     return gpu;
   }
 

@@ -97,6 +97,11 @@ WorkPtr Backend::launch(std::span<const Errand> errands) {
     const uint64_t place = ((errand.sends ? errand.peer : rank_) * 2) + (device.is_cuda() ? 1 : 0);
     const uint64_t hash = c10::twang_mix64((place << 32) | static_cast<uint32_t>(errand.tag));
     message_balance_ += errand.sends ? hash : -hash;
+    meeting_.lookout->journal().record(
+        {.on_gpu = device.is_cuda(),
+         .mail = errand.sends ? Mail::Kind::kSend : Mail::Kind::kRecv,
+         .peer = errand.peer < 0 ? -1 : meeting_.roster.global_ranks[errand.peer],
+         .envelope = errand.envelope()});
   }
   return work;
 }

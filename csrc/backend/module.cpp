@@ -5,6 +5,7 @@
 #include "backend/process_group.h"
 #include "backend/routing.h"
 #include "kernels/command_rate.h"
+#include "transport/survey.h"
 
 namespace crossdock {
 namespace {
@@ -14,10 +15,19 @@ using BackendPtr = c10::intrusive_ptr<Backend>;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-BackendPtr make_backend(const StorePtr& store, const std::string& group, int rank,
-                        const std::vector<int>& global_ranks, std::chrono::milliseconds timeout,
-                        const Settings& settings) {
-  return Backend::create(store, Roster{group, rank, global_ranks, {}}, timeout, settings);
+// `global_ranks` is empty for the default group.
+BackendPtr make_backend(const StorePtr& store, const std::string& group, int rank, int size,
+                        std::vector<int> global_ranks, std::chrono::milliseconds timeout,
+                        const Settings& settings,
+                        const std::variant<std::string, BackendPtr>& attempt_or_world) {
+  const bool is_world = global_ranks.empty();
+  for (int member = 0; is_world && member < size; ++member) {
+    global_ranks.push_back(member);
+  }
+  const auto* world = std::get_if<BackendPtr>(&attempt_or_world);
+  return Backend::create({store, Roster{group, rank, global_ranks, {}}, timeout, settings,
+                          world != nullptr ? (*world)->attempt() : std::get<std::string>(attempt_or_world),
+                          world != nullptr ? (*world)->world() : nullptr, is_world});
 }
 
 // What split_group copies and hands back. Python cannot copy its base.
@@ -43,6 +53,7 @@ void bind_backend(py::module_& module) {
       .def_readonly("host_id", &Settings::host_id)
       .def_readonly("ifname", &Settings::ifname)
       .def_readwrite("bulk_copies", &Settings::bulk_copies)
+      .def_readwrite("loses_peer_writes", &Settings::loses_peer_writes)
       .def_readwrite("first_sequence", &Settings::first_sequence)
       .def_readwrite("max_depth", &Settings::max_depth);
 
@@ -60,6 +71,7 @@ void bind_backend(py::module_& module) {
       .def("perform_nocolor_split", [](Backend& /*backend*/, at::Device /*device*/) {})
       .def("reserve", &Backend::reserve, WithoutGil())
       .def("release", &Backend::release, WithoutGil())
+      .def("status", &Backend::status, WithoutGil())
       .def("check", &Backend::check, WithoutGil())
       .def(
           "stats",
@@ -75,6 +87,8 @@ void bind_backend(py::module_& module) {
     return c10::intrusive_ptr<c10d::ProcessGroup>(c10::make_intrusive<ProcessGroup>(store, backend));
   });
   module.def("watch_for_interrupts", &watch_for_interrupts);
+  module.def("view_jobs_here", &view_jobs_here, WithoutGil());
+  module.attr("JOURNAL_LENGTH") = Journal::kLength;
   module.def("shut_down_all", &Backend::shut_down_all, WithoutGil());
 #ifdef CROSSDOCK_WITH_CUDA
   module.def("commands_per_second", &gpu::commands_per_second, WithoutGil());

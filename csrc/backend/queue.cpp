@@ -39,10 +39,13 @@ std::shared_ptr<Engine> Queue::engine() const {
   return engine_;
 }
 
-Meeting Queue::next_meeting(std::chrono::milliseconds timeout) {
+Meeting Queue::next_meeting(const Call& call) {
   Meeting meeting = meeting_;
   meeting.key += text("/", meetings_++);
-  meeting.timeout = timeout;
+  meeting.timeout = call.timeout;
+  const std::string_view title = call.title;
+  meeting.occasion +=
+      text(" on ", call.device.is_cuda() ? "CUDA, " : "the CPU, ", title.substr(title.find(':') + 1), ",");
   return meeting;
 }
 
@@ -53,8 +56,20 @@ Meeting Queue::meeting_of_pairs(std::chrono::milliseconds timeout) const {
   return meeting;
 }
 
-std::shared_ptr<Engine> Queue::make_engine(std::chrono::milliseconds timeout, const MakeEngine& make) {
-  std::shared_ptr<Engine> made = make(next_meeting(timeout));
+std::shared_ptr<Engine> Queue::make_engine(const Call& call, const MakeEngine& make) {
+  std::shared_ptr<Engine> made;
+  try {
+    made = make(next_meeting(call));
+  } catch (const SharedError&) {
+    throw;
+  } catch (const Error& error) {
+    throw meeting_.fail(error);
+  } catch (const std::exception& error) {
+    // The others would wait for this rank until their deadline.
+    const Roster roster = meeting_.lookout->with_hosts(meeting_.roster);
+    throw meeting_.fail(
+        roster.error(text("on ", roster.describe({roster.rank}), ", ", error.what()), {roster.rank}));
+  }
   const std::scoped_lock lock(engine_mutex_);
   engine_ = made;
   return made;

@@ -79,12 +79,13 @@ class Queue {
   using MakeEngine = std::function<std::shared_ptr<Engine>(const Meeting&)>;
 
   // Collective. Only from the call whose turn it is.
-  Meeting next_meeting(std::chrono::milliseconds timeout);
-  std::shared_ptr<Engine> make_engine(std::chrono::milliseconds timeout, const MakeEngine& make);
+  Meeting next_meeting(const Call& call);
+  std::shared_ptr<Engine> make_engine(const Call& call, const MakeEngine& make);
   // Where pairs meet, until their windows are freed.
   [[nodiscard]] Meeting meeting_of_pairs(std::chrono::milliseconds timeout) const;
   void drop_engine(Messages messages);
   [[nodiscard]] const std::shared_ptr<Alarm>& alarm() const { return meeting_.alarm; }
+  [[nodiscard]] Journal& journal() const { return meeting_.lookout->journal(); }
 
   const Settings settings_;
 

@@ -20,6 +20,11 @@ std::string TorchStore::host() {
   return tcp != nullptr ? tcp->getHost() : "";
 }
 
+std::optional<int> TorchStore::keeper() {
+  const char* by_launcher = std::getenv("TORCHELASTIC_USE_AGENT_STORE");
+  return by_launcher != nullptr && std::string_view(by_launcher) == "True" ? std::nullopt : std::optional(0);
+}
+
 Meeting TorchStore::on_own_connection(Meeting meeting) {
   if (!meeting.store->host().empty()) {
     meeting.store = std::make_shared<TorchStore>(dynamic_cast<TorchStore&>(*meeting.store).store_->clone());

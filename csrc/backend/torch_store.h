@@ -15,12 +15,11 @@ class TorchStore : public Store {
   bool has(const std::vector<std::string>& keys) override { return store_->check(keys); }
   std::vector<std::string> get(const std::vector<std::string>& keys) override;
   std::string host() override;
-
-  [[nodiscard]] const c10::intrusive_ptr<c10d::Store>& inner() const { return store_; }
+  std::optional<int> keeper() override;
 
   // For other threads: a TCPStore's connection serves nobody else while the user waits for a key.
   static Meeting on_own_connection(Meeting meeting);
-  // The meeting's keys, for a backend of PyTorch's.
+  // The meeting's keys, for another backend.
   static c10::intrusive_ptr<c10d::Store> keys_of(const Meeting& meeting);
 
  private:

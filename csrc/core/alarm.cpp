@@ -1,5 +1,7 @@
 #include "core/alarm.h"
 
+#include "core/deadline.h"
+
 namespace crossdock {
 
 void Alarm::add(Listener& listener) {
@@ -20,6 +22,7 @@ Error Alarm::raise(const Error& error) {
   const std::scoped_lock lock(mutex_);
   if (!error_) {
     error_ = error;
+    raised_ns_ = host_nanoseconds();
     raised_ = true;
     for (Listener* listener : listeners_) {
       listener->tell_peers(error);

@@ -27,6 +27,10 @@ class Alarm {
   Error raise(const Error& error);
 
   [[nodiscard]] bool is_raised() const { return raised_; }
+  // These never wait for the listeners.
+  [[nodiscard]] std::optional<Error> error() const { return raised_ ? error_ : std::nullopt; }
+  [[nodiscard]] uint64_t raised_ns() const { return raised_ ? raised_ns_ : 0; }
+
   void check() {
     if (raised_) {
       throw raise(Error(""));
@@ -37,6 +41,7 @@ class Alarm {
   std::mutex mutex_;
   std::vector<Listener*> listeners_;
   std::optional<Error> error_;
+  uint64_t raised_ns_ = 0;
   std::atomic<bool> raised_ = false;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -8,17 +9,22 @@
 
 namespace crossdock {
 
+// Why the ranks that an error names may only be victims of others.
+enum class Doubt : uint8_t { kNone, kLate, kStalled, kDeparted };
+
 // A failure of the group, as opposed to a bad argument. Python sees it as crossdock.Error.
 class Error : public std::runtime_error {
  public:
-  explicit Error(const std::string& message, std::vector<int> ranks = {})
-      : std::runtime_error(message), ranks_(std::move(ranks)) {}
+  explicit Error(const std::string& message, std::vector<int> ranks = {}, Doubt doubt = Doubt::kNone)
+      : std::runtime_error(message), ranks_(std::move(ranks)), doubt_(doubt) {}
 
   // The global ranks at fault.
   [[nodiscard]] const std::vector<int>& ranks() const { return ranks_; }
+  [[nodiscard]] Doubt doubt() const { return doubt_; }
 
  private:
   std::vector<int> ranks_;
+  Doubt doubt_;
 };
 
 template <class... Parts>
@@ -26,6 +32,11 @@ std::string text(const Parts&... parts) {
   std::ostringstream out;
   (out << ... << parts);
   return out.str();
+}
+
+// `consequence`, blamed on those who are at fault for `cause`.
+inline Error caused_by(const Error& consequence, const Error& cause) {
+  return Error(text(consequence.what(), ", after this failure: ", cause.what()), cause.ranks());
 }
 
 }  // namespace crossdock

@@ -29,6 +29,7 @@ struct Settings {
 
   // Seams for tests. No variable or public option reaches them.
   bool bulk_copies = true;
+  bool loses_peer_writes = false;
   uint64_t first_sequence = 0;
   uint32_t max_depth = 0;    // 0: as deep as the window allows
   uint8_t ack_timeout = 18;  // 4 microseconds times two to this power, which is about a second

@@ -31,7 +31,7 @@ Error explain_timeout(const Fault& fault, const Roster& roster, const std::strin
   const char* verb = fault.absent[late[0]] ? " did not start " : " did not finish ";
   return roster.error(text(roster.describe(late), verb, what, " within the timeout of ",
                            static_cast<double>(fault.timeout_ns) / 1e9, " s"),
-                      late);
+                      late, fault.absent[late[0]] ? Doubt::kLate : Doubt::kStalled);
 }
 
 std::vector<int> awaited_by(const Fault& fault, const Roster& roster) {
@@ -60,18 +60,19 @@ Error explain_mail_timeout(const Fault& fault, const Roster& roster, const std::
   const std::vector<int> late = awaited_by(fault, roster);
   return roster.error(text(roster.describe(late), " did not answer ", what, " within the timeout of ",
                            static_cast<double>(fault.timeout_ns) / 1e9, " s", fault.mail.on_gpu ? hint : ""),
-                      late);
+                      late, Doubt::kLate);
 }
 
 }  // namespace
 
+const char* name(Mail::Kind kind) { return kind == Mail::Kind::kSend ? "send" : "recv"; }
+
 Error explain(const Fault& fault, const Roster& roster) {
   const bool is_mail = fault.mail.kind != Mail::Kind::kNone;
   const std::string where = text("operation ", fault.sequence);
-  const std::string what = is_mail
-                               ? text(fault.mail.kind == Mail::Kind::kSend ? "send" : "recv",
-                                      describe(fault.mail.expected), " of ", roster.describe({roster.rank}))
-                               : text(where, ", ", describe(unpack(fault.expected)), ",");
+  const std::string what = is_mail ? text(name(fault.mail.kind), describe(fault.mail.expected), " of ",
+                                          roster.describe({roster.rank}))
+                                   : text(where, ", ", describe(unpack(fault.expected)), ",");
   switch (fault.cause) {
     case Cause::kMismatch:
       return is_mail ? explain_mail_mismatch(fault, roster) : explain_mismatch(fault, roster, where);
@@ -80,7 +81,7 @@ Error explain(const Fault& fault, const Roster& roster) {
     case Cause::kDeparted:
       return roster.error(text(roster.describe(awaited_by(fault, roster)), " exited or left the group while ",
                                what, " needed it"),
-                          awaited_by(fault, roster));
+                          awaited_by(fault, roster), Doubt::kDeparted);
     case Cause::kOverlap:
       return roster.error(text(what, " ran on ", roster.describe({roster.rank}),
                                " while another operation of the group was running; order a CUDA "

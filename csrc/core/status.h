@@ -21,6 +21,8 @@ struct Mail {
   Envelope found;
 };
 
+const char* name(Mail::Kind kind);
+
 // Why an operation gave up.
 struct Fault {
   Cause cause;
@@ -42,11 +44,23 @@ struct RouteSummary {
   int64_t bad_id;
 };
 
+// A long wait. Each word is written on its own, by any executor, so they may be of different waits.
+struct Stall {
+  uint64_t sequence;
+  Fingerprint fingerprint;
+  uint32_t mail;  // a Mail::Kind
+  int32_t peer;
+  uint64_t waited_ns;
+  // Written by the host.
+  uint64_t dated_wait_ns;
+  uint64_t seen_ns;
+};
+
 struct Status {
   // Written by the host.
   uint32_t abort;
   std::array<uint32_t, kMaxRanks> departed;
-  uint32_t lost;  // across hosts: one more than a rank that vanished, which no wait can outlast
+  uint32_t lost;  // one more than a rank that vanished a while ago
   uint64_t since_interrupt_ns;
 
   // Written by executors.
@@ -55,6 +69,7 @@ struct Status {
   uint64_t reported;  // the last launch that the host waited for; a flag for `route`
   Fault fault;
   RouteSummary route;
+  Stall stall;
 };
 
 Error explain(const Fault& fault, const Roster& roster);

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "core/stall.h"
+
 namespace crossdock::cpu {
 namespace {
 
@@ -16,7 +18,7 @@ constexpr Clock::duration kRarestLookAtDoor = 50ms;
 }  // namespace
 
 Courier::Courier(Meeting group, Settings settings, std::function<void()> on_thread)
-    : pairing_(std::move(group)), settings_(std::move(settings)), mailbox_(pairing_.group().roster) {
+    : pairing_(std::move(group)), settings_(std::move(settings)), mailbox_(pairing_.group()) {
   settings_.window_bytes = Pairing::kWindowBytes;
   settings_.first_sequence = 0;
   thread_ = std::thread(&Courier::serve, this, std::move(on_thread));
@@ -58,7 +60,7 @@ void Courier::attend(std::unique_lock<std::mutex> lock, const Call& call) {
       call();
     }
   } catch (const Error& failure) {
-    error = std::make_exception_ptr(group.alarm->raise(failure));
+    error = std::make_exception_ptr(group.fail(failure));
   } catch (const std::bad_alloc&) {
     const int me = group.roster.rank;
     error = std::make_exception_ptr(group.alarm->raise(group.roster.error(
@@ -159,8 +161,9 @@ void Courier::inspect() {
     if (const auto failed = unlinked_.find(letter->peer); failed != unlinked_.end()) {
       throw Error(failed->second);
     }
-    const bool deserted = mailbox_.is_deserted(*letter);
+    const bool deserted = mailbox_.is_deserted(*letter, strangers_gone_);
     const bool late = letter->deadline && Clock::now() > letter->deadline;
+    note_wait(*letter);
     if (!deserted && !late) {
       continue;
     }
@@ -169,6 +172,17 @@ void Courier::inspect() {
       return;
     }
     throw mailbox_.failure_of(*letter, deserted ? Cause::kDeparted : Cause::kTimeout);
+  }
+}
+
+void Courier::note_wait(const Letter& letter) const {
+  const Meeting& group = pairing_.group();
+  const auto waited = letter.deadline ? letter.timeout - (*letter.deadline - Clock::now()) : 0ns;
+  if (static_cast<uint64_t>(waited.count()) > kStallNanoseconds) {
+    const Journal::Entry entry{.mail = letter.sends ? Mail::Kind::kSend : Mail::Kind::kRecv,
+                               .peer = letter.peer < 0 ? -1 : group.roster.global_ranks[letter.peer],
+                               .envelope = letter.envelope};
+    group.lookout->journal().note({entry.describe(), entry.peer, static_cast<uint64_t>(waited.count())});
   }
 }
 
@@ -207,11 +221,38 @@ Traffic Courier::traffic() {
   return mailbox_.traffic();
 }
 
+// One living rank is enough for a recv from anyone, so this stops at the first.
+std::set<int> Courier::find_strangers_gone(const BoundedStore& store) {
+  const Meeting& group = pairing_.group();
+  auto lock = cut_in();
+  std::set<int> gone = strangers_gone_;
+  if (!mailbox_.wants_anyone() || Clock::now() < greater(next_vigil_, last_move_ + kVigilPeriod)) {
+    return gone;
+  }
+  next_vigil_ = Clock::now() + kVigilPeriod;
+  for (int rank = 0; rank < group.roster.size(); ++rank) {
+    if (rank != group.roster.rank && !gone.contains(rank) && !mailbox_.is_connected(rank)) {
+      lock.unlock();
+      if (!group.find_deserters(store, {rank})) {
+        break;
+      }
+      gone.insert(rank);
+      lock.lock();
+    }
+  }
+  return gone;
+}
+
 // A rank that knocks may be the one that a recv from anyone, or a cycle of blocked sends, waits for.
 void Courier::answer_knocks() {
+  const Meeting& group = pairing_.group();
+  const BoundedStore store(group.store, group.roster.group, [this] { return closed_.load(); });
   std::vector<int> callers;
   try {
-    callers = pairing_.new_callers();
+    const std::set<int> gone = find_strangers_gone(store);
+    callers = pairing_.new_callers(store);
+    const auto lock = cut_in();
+    strangers_gone_ = gone;
   } catch (const std::exception&) {
     // Without a store nobody can knock, and the links that exist do not need it.
     door_is_gone_ = true;
@@ -240,8 +281,7 @@ void Courier::serve(const std::function<void()>& on_thread) {
       backoff = Backoff(/*crowded=*/true);
       continue;
     }
-    const bool expects_callers = std::ssize(linkers_) + 1 < pairing_.group().roster.size() &&
-                                 !door_is_gone_ &&
+    const bool expects_callers = !mailbox_.is_connected_to_all() && !door_is_gone_ &&
                                  (mailbox_.wants_anyone() || (pending_sends_ > 0 && quiet > kStall));
     lock.unlock();
     if (expects_callers && now >= next_look) {

@@ -43,9 +43,11 @@ class Courier {
   bool drive(bool worried);
   // Throws what keeps a watched letter from ending.
   void inspect();
+  void note_wait(const Letter& letter) const;
   void link(int peer);
   void serve(const std::function<void()>& on_thread);
   void answer_knocks();
+  std::set<int> find_strangers_gone(const BoundedStore& store);
 
   Pairing pairing_;
   Settings settings_;
@@ -66,6 +68,8 @@ class Courier {
   bool asleep_ = false;
   std::map<int, std::thread> linkers_;
   std::map<int, Error> unlinked_;  // which matters only to a letter that is watched
+  std::set<int> strangers_gone_;   // ranks that left with no link to this one
+  Clock::time_point next_vigil_;
   std::thread thread_;
 };
 

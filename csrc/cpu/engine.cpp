@@ -57,7 +57,7 @@ Engine::Engine(const Meeting& meeting, const Settings& settings) {
   crowded_ = ranks_here * (port ? 2 : 1) > usable_cores();
   crew_ = std::make_unique<Crew>(ranks_here * (port ? 2 : 1));
   workspaces_.resize(crew_->members());
-  start(std::move(mesh), std::move(port), geometry_.atlas, /*watch_kernels=*/false);
+  start(std::move(mesh), std::move(port), geometry_.atlas, /*on_gpu=*/false, settings);
   set_timeout(meeting.timeout);
 }
 

@@ -15,6 +15,7 @@ uint64_t weight_of(Envelope envelope) { return envelope.bytes + sizeof(Letter); 
 }  // namespace
 
 void Mailbox::connect(int peer, std::shared_ptr<Engine> engine) {
+  ++connections_;
   Correspondent& other = correspondents_[peer];
   other.context = make_context(engine->station(), {}, {}, 1, Ending::kReport);
   other.out = Way(engine->station(), engine->geometry(), /*sends=*/true);
@@ -35,12 +36,17 @@ Traffic Mailbox::traffic() const {
   return total;
 }
 
-bool Mailbox::is_deserted(const Letter& letter) const {
+bool Mailbox::is_deserted(const Letter& letter, const std::set<int>& strangers_gone) const {
   const auto left = std::ranges::count_if(correspondents_, [&](const auto& other) {
     return (letter.peer == Letter::kAnyone || letter.peer == other.first) && other.second.engine &&
            other.second.in.obstacle() == Cause::kDeparted;
   });
-  return left > 0 && (letter.peer != Letter::kAnyone || left + 1 == roster_.size());
+  if (letter.peer != Letter::kAnyone) {
+    return left > 0;
+  }
+  const auto gone =
+      left + std::ranges::count_if(strangers_gone, [&](int peer) { return !is_connected(peer); });
+  return gone > 0 && gone + 1 == roster_.size();
 }
 
 Error Mailbox::failure_of(const Letter& letter, Cause cause, Envelope found) const {
@@ -52,7 +58,7 @@ Error Mailbox::failure_of(const Letter& letter, Cause cause, Envelope found) con
     fault.peer = 1 - link->monitor().roster().rank;
     return explain(fault, link->monitor().roster());
   }
-  return explain(fault, roster_);
+  return explain(fault, lookout_->with_hosts(roster_));
 }
 
 int& Mailbox::wanted_from(int peer) {

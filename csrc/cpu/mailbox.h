@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 
 #include "algorithms/way.h"
 #include "cpu/engine.h"
@@ -37,10 +38,12 @@ class Mailbox {
   // Of one sender, what may be taken in just to break a cycle of blocked sends.
   static constexpr uint64_t kMostHeldBytes = 64 * kMiB;
 
-  explicit Mailbox(Roster roster) : roster_(std::move(roster)) {}
+  explicit Mailbox(const Meeting& group) : roster_(group.roster), lookout_(group.lookout) {}
 
   void connect(int peer, std::shared_ptr<Engine> engine);
   void disconnect() { correspondents_.clear(); }
+  [[nodiscard]] bool is_connected(int peer) const { return engine(peer) != nullptr; }
+  [[nodiscard]] bool is_connected_to_all() const { return connections_ + 1 == roster_.size(); }
 
   // These throw Error where a sender and a receiver disagree. `stalled`: nothing has moved for a while.
   void post(const LetterPtr& letter);
@@ -48,7 +51,7 @@ class Mailbox {
 
   [[nodiscard]] bool wants_anyone() const { return wanted_from_anyone_ > 0; }
   // Whether all who could end this letter have left. A step may still find what they sent.
-  [[nodiscard]] bool is_deserted(const Letter& letter) const;
+  [[nodiscard]] bool is_deserted(const Letter& letter, const std::set<int>& strangers_gone) const;
   [[nodiscard]] Error failure_of(const Letter& letter, Cause cause, Envelope found = {}) const;
 
   [[nodiscard]] Traffic traffic() const;
@@ -92,10 +95,12 @@ class Mailbox {
   int& wanted_from(int peer);
 
   Roster roster_;
+  std::shared_ptr<Lookout> lookout_;
   std::map<int, Correspondent> correspondents_;
   // By tag, and then oldest first.
   std::multimap<int32_t, LetterPtr> wanted_;
   std::multimap<int32_t, std::shared_ptr<Held>> held_;
+  int connections_ = 0;
   int wanted_from_anyone_ = 0;
   std::vector<LetterPtr> finished_;
   Workspace workspace_{};

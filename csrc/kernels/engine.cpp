@@ -90,7 +90,7 @@ Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cud
   }
 
   bool in_gpu_memory = std::ranges::all_of(seats, &Seat::peer_access) &&
-                       (!network || network->uses_verbs()) && try_gpu_windows(mesh, bytes, device);
+                       (!network || network->uses_verbs()) && try_gpu_windows(mesh, bytes, device, settings);
   if (in_gpu_memory && network) {
     std::byte* mine = windows_.for_nic + (mesh.seat() * bytes);
     const Descriptor dma_buf = export_dma_buf(mine, bytes);
@@ -111,7 +111,7 @@ Engine::Engine(const Meeting& meeting, const Settings& settings, int device, cud
     port = network ? network->open({windows_, boards_, commands_}) : nullptr;
   }
   network_ = network ? network->name() : nullptr;
-  start(std::move(mesh), std::move(port), atlas_.get(), /*watch_kernels=*/true);
+  start(std::move(mesh), std::move(port), atlas_.get(), /*on_gpu=*/true, settings);
   set_timeout(meeting.timeout);
 }
 
@@ -130,7 +130,7 @@ void Engine::allocate_private_memory(uint64_t first_sequence) {
   copy_and_wait(progress_.get(), &progress, sizeof progress, stream_);
 }
 
-bool Engine::try_gpu_windows(Mesh& mesh, uint64_t bytes, int device) {
+bool Engine::try_gpu_windows(Mesh& mesh, uint64_t bytes, int device, const Settings& settings) {
   const std::optional<Windows> windows = share_gpu_windows(mesh, bytes, device);
   if (!windows) {
     return false;
@@ -146,7 +146,8 @@ bool Engine::try_gpu_windows(Mesh& mesh, uint64_t bytes, int device) {
     CROSSDOCK_CUDA_CALL(cudaStreamSynchronize, stream_);
   });
   mesh.require([&] {
-    launch_probe(first, bytes, mesh.seats(), mesh.seat(), layout.payload(), probe, stream_);
+    launch_probe(first, bytes, mesh.seats(), mesh.seat(), layout.payload(),
+                 settings.loses_peer_writes ? 0 : probe, stream_);
     CROSSDOCK_CUDA_CALL(cudaStreamSynchronize, stream_);
   });
   const bool lost =

@@ -33,7 +33,7 @@ class Engine : public crossdock::Engine {
  private:
   void allocate_private_memory(uint64_t first_sequence);
   void allocate_fabric(const Atlas& atlas);
-  bool try_gpu_windows(Mesh& mesh, uint64_t bytes, int device);
+  bool try_gpu_windows(Mesh& mesh, uint64_t bytes, int device, const Settings& settings);
   void await_report(uint64_t launch);
 
   cudaStream_t stream_;

@@ -32,7 +32,8 @@ Link::Link(const Pairing& pairing, int peer, Settings settings, Counters* counte
       device_(device),
       stream_(stream),
       roster_(pairing.meeting_with(peer, "").roster),
-      footbridge_(allocate_pinned<Footbridge>()) {
+      footbridge_(allocate_pinned<Footbridge>()),
+      page_(pairing.group().lookout->journal().watch(footbridge_->status, roster_, /*on_gpu=*/true)) {
   settings_.window_bytes = Pairing::kWindowBytes;
   thread_ = std::thread(&Link::connect, this);
   pairing_.group().alarm->add(*this);
@@ -48,18 +49,18 @@ Link::~Link() {
 void Link::end_waits() { store_flag(footbridge_->status.abort, 1); }
 
 void Link::connect() {
-  Alarm& alarm = *pairing_.group().alarm;
+  const Meeting& group = pairing_.group();
   bool connected = false;
   try {
     connected = connect_footbridge();
   } catch (const std::exception& error) {
-    alarm.raise(pairing_.failure(peer_, error));
+    group.fail(pairing_.failure(peer_, error));
   }
   if (connected) {
     try {
       make_window();
     } catch (const SharedError& error) {
-      alarm.raise(error);
+      group.fail(error);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The peer or the store has gone, which fails only a message that needs it.
     }
@@ -72,7 +73,7 @@ void Link::connect() {
   // In place of a monitor.
   for (; !connected && closed_ns_ == 0; std::this_thread::sleep_for(20ms)) {
     if (load_flag(footbridge_->status.holding) != 0) {
-      end_process(alarm.raise(explain(footbridge_->status.fault, roster_)), roster_);
+      end_process(failure(), group);
     }
   }
 }
@@ -82,8 +83,9 @@ bool Link::connect_footbridge() {
   Alarm& alarm = *pairing_.group().alarm;
   auto give_up = [&] {
     publish_interrupt(status);
+    date_stall(status.stall);
     if (load_flag(status.faulted) != 0) {
-      alarm.raise(explain(status.fault, roster_));
+      std::ignore = failure();
     }
     const uint64_t closed = closed_ns_;
     const uint64_t patience = has_sent_ ? pairing_.group().timeout.count() : 0;
@@ -174,8 +176,13 @@ void Link::check() {
     monitor->check();
   }
   if (load_flag(footbridge_->status.faulted) != 0) {
-    throw pairing_.group().alarm->raise(explain(footbridge_->status.fault, roster_));
+    throw failure();
   }
+}
+
+Error Link::failure() const {
+  const Meeting& group = pairing_.group();
+  return group.fail(explain(footbridge_->status.fault, group.lookout->with_hosts(roster_)));
 }
 
 void Link::drain() {

@@ -60,6 +60,8 @@ class Link : private Alarm::Listener {
   void connect();
   bool connect_footbridge();
   void make_window();
+  // Of a kernel on the footbridge.
+  [[nodiscard]] Error failure() const;
   [[nodiscard]] std::vector<Monitor*> monitors();
 
   const Pairing& pairing_;
@@ -70,6 +72,7 @@ class Link : private Alarm::Listener {
   cudaStream_t stream_;
   Roster roster_;
   std::shared_ptr<Footbridge> footbridge_;
+  std::shared_ptr<void> page_;
   std::atomic<bool> has_sent_ = false;
   std::atomic<uint64_t> closed_ns_ = 0;
 

@@ -2,65 +2,29 @@
 
 #include <fcntl.h>
 
-#include <array>
-#include <filesystem>
-#include <fstream>
+#include <algorithm>
 #include <random>
 
 namespace crossdock {
 namespace {
 
-// Any texts, as one.
-std::string join(const std::vector<std::string>& parts) {
-  std::string joined;
-  for (const std::string& part : parts) {
-    joined += text(part.size(), ":", part);
-  }
-  return joined;
-}
+// Each rank watches this many others at a time, starting with the next.
+constexpr int kWatchedAtOnce = 32;
 
-std::vector<std::string> split(const std::string& joined, size_t count) {
-  std::vector<std::string> parts(count);
-  std::istringstream in(joined);
-  size_t size = 0;
-  for (std::string& part : parts) {
-    if (in >> size && in.ignore()) {
-      part.resize(lesser(size, joined.size()));
-      in.read(part.data(), std::ssize(part));
-    }
-  }
-  return parts;
-}
-
-// What a rank tells the others through the store.
+// What a rank tells the others through the store. The version comes first in every version.
 struct Card {
   std::string version;
-  std::string machine;
   std::string host_id;
   std::string address;
-  std::string host_name;
+  Locator locator;
 
-  [[nodiscard]] std::string print() const { return join({version, machine, host_id, address, host_name}); }
+  [[nodiscard]] std::string print() const { return join({version, host_id, address, print_bytes(locator)}); }
 
   static Card parse(const std::string& printed) {
-    const auto parts = split(printed, 5);
-    return {parts[0], parts[1], parts[2], parts[3], parts[4]};
+    const auto parts = split(printed, 4);
+    return {parts[0], parts[1], parts[2], parse_bytes<Locator>(parts[3])};
   }
 };
-
-// Equal exactly where abstract sockets reach, whatever the host names say.
-std::string machine_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code ignored;
-  return boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
-}
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 std::string fresh_address() {
   std::random_device random;
@@ -79,51 +43,49 @@ Mesh::Mesh(Meeting meeting) : meeting_(std::move(meeting)), deadline_(Clock::now
   for (int peer = 0; peer < seat(); ++peer) {
     sockets_[peer] = connect_to(addresses[peer]);
     if (!sockets_[peer]) {
-      throw left(peer);
+      fail_for_lack_of(peer);
     }
     send_message(sockets_[peer], greeting(addresses[peer], seat()));
   }
   admit(listener, address);
 }
 
+BoundedStore Mesh::store() const {
+  return {meeting_.store, roster().group, [this] {
+            return Clock::now() >= deadline_ || alarm().is_raised() || meeting_.abandoned() ||
+                   is_interrupted(began_ns_);
+          }};
+}
+
 // The last rank to come joins all values into one, so each of the others makes a few short requests.
 std::vector<std::string> Mesh::collect_in_store(const std::string& bytes) {
-  Store& store = *meeting_.store;
+  const BoundedStore store = this->store();
   const std::string prefix = text(meeting_.key, "/", rounds_++, "/");
   const std::string all = prefix + "all";
-  auto join_all = [&] {
-    std::vector<std::string> keys(roster().size());
-    for (int rank = 0; rank < roster().size(); ++rank) {
-      keys[rank] = text(prefix, rank);
-    }
-    store.set(all, join(store.get(keys)));
-  };
-  store.set(text(prefix, roster().rank), bytes);
+  std::vector<std::string> keys(roster().size());
+  for (int rank = 0; rank < roster().size(); ++rank) {
+    keys[rank] = text(prefix, rank);
+  }
+  std::optional<std::string> joined;
+  auto join_all = [&] { store.set(all, joined.emplace(join(store.get(keys)))); };
+  store.set(keys[roster().rank], bytes);
   if (store.increment(prefix + "count") == roster().size()) {
     join_all();
   }
-  const auto started = Clock::now();
-  wait_for([&] {
-    std::vector<int> missing;
-    if (store.has({all})) {
-      return missing;
+  auto done = [&, started = Clock::now()] {
+    if (joined || (joined = store.find(all))) {
+      return true;
     }
     if (Clock::now() < deadline_) {
       // Spares a store that many ranks poll for a late one.
       std::this_thread::sleep_for(lesser((Clock::now() - started) / 16, std::chrono::milliseconds(100)));
-      return std::vector{roster().rank};
-    }
-    for (int rank = 0; rank < roster().size(); ++rank) {
-      if (!store.has({text(prefix, rank)})) {
-        missing.push_back(rank);
-      }
-    }
-    if (missing.empty()) {
+    } else if (std::ranges::all_of(keys, [&](const std::string& key) { return store.has(key); })) {
       join_all();
     }
-    return missing;
-  });
-  return split(store.get({all})[0], roster().size());
+    return joined.has_value();
+  };
+  wait_for({done, [&](int rank) { return !store.has(keys[rank]); }, /*needs_everyone=*/true});
+  return split(joined.value_or(""), roster().size());
 }
 
 std::vector<std::string> Mesh::collect(const std::string& bytes) {
@@ -138,21 +100,24 @@ std::vector<std::string> Mesh::collect(const std::string& bytes) {
 }
 
 std::vector<std::string> Mesh::meet(const std::string& address) {
-  const Card mine{CROSSDOCK_VERSION, machine_identity(), meeting_.host_id, address, host_name()};
+  const Card mine{CROSSDOCK_VERSION, meeting_.host_id, address, meeting_.lookout->locator()};
   std::vector<Card> cards;
-  std::vector<std::string> places;
   for (const std::string& printed : collect_in_store(mine.print())) {
-    const Card& card = cards.emplace_back(Card::parse(printed));
-    places.push_back(meeting_.apart ? card.address : join({card.machine, card.host_id}));
-    meeting_.roster.hosts.push_back(card.host_id.empty() ? card.host_name : card.host_id);
-    one_machine_ = one_machine_ && card.machine == mine.machine;
+    cards.push_back(Card::parse(printed));
   }
   for (int rank = 1; rank < roster().size(); ++rank) {
     if (cards[rank].version != cards[0].version) {
-      throw roster().error(text(roster().describe({0, rank}), " run Crossdock ", cards[0].version, " and ",
-                                cards[rank].version),
+      throw roster().error(text(meeting_.lookout->with_hosts(roster()).describe({0, rank}), " run Crossdock ",
+                                cards[0].version, " and ", cards[rank].version),
                            {0, rank});
     }
+  }
+  std::vector<std::string> places;
+  for (const Card& card : cards) {
+    places.push_back(meeting_.apart ? card.address : text(card.locator.machine, " ", card.host_id));
+    meeting_.roster.hosts.push_back(card.locator.host_name());
+    meeting_.lookout->learn(card.locator);
+    one_machine_ = one_machine_ && card.locator.machine == mine.locator.machine;
   }
   atlas_ = std::make_shared<Atlas>(places);
   std::vector<std::string> addresses(atlas_->seats(atlas_->host_of(roster().rank)));
@@ -178,7 +143,11 @@ void Mesh::admit(const Descriptor& listener, const std::string& address) {
       sockets_[peer] = std::move(socket);
     }
   };
-  wait_for([&] {
+  auto is_missing = [&](int rank) {
+    const int peer = atlas_->seat_of(rank);
+    return atlas_->host_of(rank) == atlas_->host_of(roster().rank) && peer > seat() && !sockets_[peer];
+  };
+  auto done = [&] {
     while (Descriptor stranger = accept_from(listener)) {
       strangers.push_back(std::move(stranger));
     }
@@ -186,44 +155,104 @@ void Mesh::admit(const Descriptor& listener, const std::string& address) {
       identify(stranger);
     }
     std::erase_if(strangers, [](const Descriptor& stranger) { return !stranger; });
-    std::vector<int> missing;
-    for (int peer = seat() + 1; peer < seats(); ++peer) {
-      if (!sockets_[peer]) {
-        missing.push_back(rank_in(peer));
-      }
-    }
-    return missing;
-  });
+    return std::all_of(sockets_.begin() + seat() + 1, sockets_.end(),
+                       [](const Descriptor& socket) { return !!socket; });
+  };
+  wait_for({done, is_missing});
 }
 
-void Mesh::wait_for(const std::function<std::vector<int>()>& missing) {
+void Mesh::open_beacon(const Address& address) {
+  require([&] { meeting_.lookout->publish(store(), address); });
+  for (const Locator& locator : gather(meeting_.lookout->locator())) {
+    meeting_.lookout->learn(locator);
+  }
+}
+
+void Mesh::wait_for(const Awaited& awaited) {
+  // A reason to give up counts only after one more look: a rank may have done its part just before it left.
   for (Backoff backoff(/*crowded=*/true);; backoff.pause()) {
     if (meeting_.abandoned()) {
       deadline_ = Clock::now();
     }
     const bool late = Clock::now() >= deadline_;
-    const std::vector<int> ranks = missing();
-    if (ranks.empty()) {
+    if (awaited.done()) {
+      doom_.reset();
       return;
     }
-    alarm().check();
+    if (const auto error = alarm().error(); error || doom_) {
+      fail(error ? *error : *doom_);
+    }
     if (is_interrupted(began_ns_)) {
-      throw interruption(roster());
+      fail(interruption(roster()));
     }
-    if (late) {
-      throw roster().error(
-          text(roster().describe(ranks), " did not join the group's first operation within the timeout of ",
-               std::chrono::duration<double>(meeting_.timeout).count(), " s"),
-          ranks);
+    std::vector<int> missing;
+    for (int rank = 0; late && rank < roster().size(); ++rank) {
+      if (awaited.is_missing(rank)) {
+        missing.push_back(rank);
+      }
     }
+    if (!missing.empty()) {
+      fail(told_failure().value_or(roster().error(
+          text(meeting_.lookout->with_hosts(roster()).describe(missing), " did not join ", meeting_.occasion,
+               " within the timeout of ", std::chrono::duration<double>(meeting_.timeout).count(), " s"),
+          missing, Doubt::kLate)));
+    }
+    keep_vigil(awaited);
   }
 }
 
-Error Mesh::left(int seat) const {
+void Mesh::keep_vigil(const Awaited& awaited) {
+  if (doom_ || Clock::now() < next_vigil_) {
+    return;
+  }
+  std::vector<int> watched;
+  bool has_noted = meeting_.is_pair;
+  for (int i = 0; i < lesser(kWatchedAtOnce, roster().size()); ++i) {
+    const int rank = last_watched_ = (last_watched_ + 1) % roster().size();
+    if (rank != roster().rank && (awaited.needs_everyone || awaited.is_missing(rank))) {
+      watched.push_back(rank);
+      if (!has_noted && (has_noted = awaited.is_missing(rank))) {
+        meeting_.lookout->journal().note(
+            {"set-up", roster().global_ranks[rank], host_nanoseconds() - began_ns_});
+      }
+    }
+  }
+  const std::optional<Error> deserters = meeting_.find_deserters(store(), watched);
+  // Read last, because a rank tells before it leaves.
+  const std::optional<Error> told = told_failure();
+  doom_ = told ? told : deserters;
+  next_vigil_ = Clock::now() + kVigilPeriod;
+}
+
+bool Mesh::is_called_off() {
+  keep_vigil({nullptr, [](int /*rank*/) { return false; }, /*needs_everyone=*/true});
+  return doom_ || alarm().is_raised() || meeting_.abandoned() || is_interrupted(began_ns_);
+}
+
+std::optional<Error> Mesh::told_failure() const {
+  try {
+    return parse_error(store().find(meeting_.key + "/failure").value_or(""));
+  } catch (const std::exception&) {
+    // The store may have ended with a rank that needed it no more.
+    return std::nullopt;
+  }
+}
+
+void Mesh::fail(const Error& error) {
+  const Error first = meeting_.is_pair ? error : meeting_.fail(error);
+  try {
+    store().set(meeting_.key + "/failure", print_error(first));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the others have lost the store too
+  }
+  throw Error(first);
+}
+
+void Mesh::fail_for_lack_of(int seat) {
   const int peer = rank_in(seat);
-  return roster().error(
-      text(roster().describe({peer}), " exited, gave up or runs as another user, so no window was made"),
-      {peer});
+  fail(told_failure().value_or(
+      roster().error(text(roster().describe({peer}), " exited, gave up or runs as another user while ",
+                          meeting_.occasion, " needed it"),
+                     {peer}, Doubt::kDeparted)));
 }
 
 std::vector<Message> Mesh::exchange(const std::string& bytes, int attachment) {
@@ -240,12 +269,10 @@ std::vector<Message> Mesh::exchange(const std::string& bytes, int attachment) {
     send_message(sockets_[(me + step) % size], "+" + bytes, attachment);
     const int peer = (me + size - step) % size;
     std::optional<Message> message;
-    wait_for([&] {
-      message = receive_message(sockets_[peer]);
-      return message ? std::vector<int>{} : std::vector<int>{rank_in(peer)};
-    });
+    wait_for({[&] { return (message = receive_message(sockets_[peer])).has_value(); },
+              [&](int rank) { return rank == rank_in(peer); }});
     if (!message || message->bytes.empty()) {
-      throw left(peer);
+      fail_for_lack_of(peer);
     }
     messages[peer] = {message->bytes.substr(1), std::move(message->attachment)};
   }

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <iterator>
 
 #include "core/interrupt.h"
+#include "core/stall.h"
 #include "transport/network.h"
 
 namespace crossdock {
@@ -17,34 +17,21 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kTickMs = 20;
-// On a socket between neighbours, where an empty message cannot be sent.
+// Last words start with this, and go on with the failure elsewhere that made the rank leave, if one did.
 constexpr std::string_view kGoodbye = "goodbye";
 // RDMA writes may land just after their writer's socket has closed.
 constexpr Clock::duration kLandingTime = 100ms;
 // For the others to finish, if a rank has done its part and then ended without cleaning up.
 constexpr Clock::duration kGrace = 1s;
 
-std::string print(const Error& error) {
-  std::string ranks;
-  for (const int rank : error.ranks()) {
-    ranks += text(rank, " ");
-  }
-  return text(ranks, "\n", error.what());
-}
-
-Error parse(const std::string& printed) {
-  const size_t line_end = printed.find('\n');
-  std::istringstream ranks(printed.substr(0, line_end));
-  return Error(printed.substr(line_end + 1), {std::istream_iterator<int>(ranks), {}});
-}
-
 }  // namespace
 
-void end_process(const Error& cause, const Roster& roster) {
+void end_process(const Error& cause, const Meeting& meeting) {
   std::fprintf(stderr,
                "%s\ncrossdock: ending rank %d so that no GPU work uses partial results "
                "(CROSSDOCK_ON_ERROR=raise raises instead)\n",
-               cause.what(), roster.global_ranks[roster.rank]);
+               cause.what(), meeting.roster.global_ranks[meeting.roster.rank]);
+  meeting.lookout->fail_everywhere(cause);
   std::_Exit(EXIT_FAILURE);
 }
 
@@ -53,6 +40,7 @@ Monitor::Monitor(Mesh mesh, std::unique_ptr<Port> port, Status& status, bool wat
       port_(std::move(port)),
       status_(status),
       stop_(checked(eventfd(0, EFD_CLOEXEC), "cannot make an eventfd (see ulimit -n)")),
+      page_(mesh_.meeting().lookout->journal().watch(status, roster(), watch_kernels)),
       said_goodbye_(roster().size()),
       thread_(&Monitor::watch, this, watch_kernels) {
   mesh_.alarm().add(*this);
@@ -62,10 +50,11 @@ Monitor::~Monitor() {
   eventfd_write(stop_.get(), 1);
   thread_.join();
   mesh_.alarm().remove(*this);
+  const std::string goodbye = text(kGoodbye, print_error(mesh_.meeting().lookout->setback()));
   if (port_) {
-    port_->say_goodbye();
-    tell_neighbours(kGoodbye);
+    port_->say_goodbye(goodbye);
   }
+  tell_neighbours(goodbye);
 }
 
 void Monitor::tell_neighbours(std::string_view words) {
@@ -94,18 +83,21 @@ Error Monitor::failure() {
 }
 
 void Monitor::tell_peers(const Error& error) {
-  tell_neighbours(print(error));
+  tell_neighbours(print_error(error));
   if (port_) {
-    port_->report_failure(print(error));
+    port_->report_failure(print_error(error));
   }
 }
 
 void Monitor::hear(int peer, const std::string& last_words) {
-  if (last_words.empty()) {
+  if (last_words.starts_with(kGoodbye)) {
     said_goodbye_[peer] = true;
-  } else {
+    if (const auto setback = parse_error(last_words.substr(kGoodbye.size()))) {
+      mesh_.meeting().lookout->note_farewell(roster().global_ranks[peer], *setback);
+    }
+  } else if (const auto failure = parse_error(last_words)) {
     // Passed on, so that a rank which then sees this one leave already knows the first cause.
-    fail(parse(last_words));
+    mesh_.alarm().raise(*failure);
   }
 }
 
@@ -119,8 +111,7 @@ void Monitor::note_absence(int peer) {
     // Only a gateway knows that nothing more is on its way from there.
     verdicts_.push_back({Clock::now() + kLandingTime, &status_.departed[peer], 1});
   }
-  // It may have been somebody's gateway, so any wait may depend on it.
-  if (port_ && !said_goodbye_[peer]) {
+  if (!said_goodbye_[peer]) {
     verdicts_.push_back({Clock::now() + kGrace, &status_.lost, static_cast<uint32_t>(peer) + 1});
   }
 }
@@ -132,7 +123,7 @@ bool Monitor::listen_to(int seat) {
     return false;
   }
   if (message) {
-    hear(mesh_.rank_in(seat), message->bytes == kGoodbye ? "" : message->bytes);
+    hear(mesh_.rank_in(seat), message->bytes);
   }
   return true;
 }
@@ -173,8 +164,11 @@ void Monitor::watch(bool watch_kernels) {
       return verdict.due <= now;
     });
     publish_interrupt(status_);
+    if (watch_kernels) {
+      date_stall(status_.stall);
+    }
     if (load_flag(status_.holding) != 0) {
-      end_process(failure(), roster());
+      end_process(failure(), mesh_.meeting());
     }
     if (load_flag(status_.faulted) != 0 && load_flag(status_.abort) == 0) {
       failure();

@@ -24,7 +24,7 @@ class Monitor : private Alarm::Listener {
   [[nodiscard]] Port* port() const { return port_.get(); }
 
   // Ends every wait of the group, on all ranks. Only the first failure is kept.
-  void fail(const Error& error) { mesh_.alarm().raise(error); }
+  void fail(const Error& error) { mesh_.meeting().fail(error); }
 
   void check() {
     if (load_flag(status_.abort) != 0 || load_flag(status_.faulted) != 0) {
@@ -55,6 +55,7 @@ class Monitor : private Alarm::Listener {
   std::unique_ptr<Port> port_;
   Status& status_;
   Descriptor stop_;
+  std::shared_ptr<void> page_;
   // The thread's own.
   std::vector<bool> said_goodbye_;
   std::vector<Verdict> verdicts_;
@@ -62,6 +63,6 @@ class Monitor : private Alarm::Listener {
 };
 
 // For a failed kernel that holds its stream.
-[[noreturn]] void end_process(const Error& cause, const Roster& roster);
+[[noreturn]] void end_process(const Error& cause, const Meeting& meeting);
 
 }  // namespace crossdock

@@ -37,8 +37,24 @@ Error link_error(const Roster& roster, int peer, const std::string& cause) {
                                  {peer});
 }
 
+Address address_towards_store(const Settings& settings, const std::string& store_host) {
+  const Address source = store_host.empty() ? Address() : source_for(Address::resolve(store_host));
+  if (source.family() == AF_UNSPEC || settings.ifname.empty()) {
+    return source;
+  }
+  try {
+    return address_named(list_interfaces(), settings.ifname);
+  } catch (const Error&) {
+    // The set-up reports that to all ranks.
+    return {};
+  }
+}
+
 Network::Network(Mesh& mesh, const Settings& settings, const std::string& gpu_pci_path)
     : mesh_(mesh), address_(choose_address(settings)) {
+  if (!mesh.is_one_machine()) {
+    mesh.open_beacon(address_);
+  }
   choose_wire(settings, gpu_pci_path);
 }
 

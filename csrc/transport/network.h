@@ -47,6 +47,9 @@ class Network {
   bool verbs_required_ = false;
 };
 
+// Where other machines reach this rank, if the store is on another; else no address.
+Address address_towards_store(const Settings& settings, const std::string& store_host);
+
 // An error that says what became of the link to a peer, or with no peer, of this rank's port.
 Error link_error(const Roster& roster, int peer, const std::string& cause);
 

@@ -4,15 +4,24 @@ namespace crossdock {
 
 bool Pairing::greet(int peer, const std::function<bool()>& give_up) const {
   using namespace std::chrono_literals;
-  Store& store = *group_.store;
+  const BoundedStore store(group_.store, group_.roster.group, give_up);
   const int me = group_.roster.rank;
   store.set(text(group_.key, "/", me, " at ", peer), "+");
   const std::string knocks = text(group_.key, "/knocks at ", peer);
   store.set(text(knocks, "/", store.increment(knocks)), text(me));
-  const std::vector answer{text(group_.key, "/", peer, " at ", me)};
-  for (const auto started = Clock::now(); !store.has(answer);) {
+  const std::string answer = text(group_.key, "/", peer, " at ", me);
+  const auto started = Clock::now();
+  std::optional<Error> desertion;
+  for (auto next_vigil = started + kVigilPeriod; !store.has(answer);) {
+    if (desertion) {
+      throw Error(*desertion);
+    }
     if (give_up()) {
       return false;
+    }
+    if (Clock::now() >= next_vigil) {
+      desertion = group_.find_deserters(store, {peer});
+      next_vigil = Clock::now() + kVigilPeriod;
     }
     std::this_thread::sleep_for(lesser((Clock::now() - started) / 16, 50ms));
   }
@@ -31,7 +40,7 @@ Meeting Pairing::meeting_with(int peer, const char* purpose) const {
 }
 
 Error Pairing::failure(int peer, const std::exception& thrown) const {
-  const Roster& roster = group_.roster;
+  const Roster roster = group_.lookout->with_hosts(group_.roster);
   const auto* known = dynamic_cast<const Error*>(&thrown);
   return known != nullptr && !known->ranks().empty()
              ? *known
@@ -40,15 +49,14 @@ Error Pairing::failure(int peer, const std::exception& thrown) const {
                             {roster.rank});
 }
 
-std::vector<int> Pairing::new_callers() {
+std::vector<int> Pairing::new_callers(const BoundedStore& store) {
   std::vector<int> callers;
-  for (;; ++callers_) {
-    const std::vector knock{text(group_.key, "/knocks at ", group_.roster.rank, "/", callers_ + 1)};
-    if (!group_.store->has(knock)) {
-      return callers;
-    }
-    callers.push_back(std::stoi(group_.store->get(knock)[0]));
+  while (const auto knock =
+             store.find(text(group_.key, "/knocks at ", group_.roster.rank, "/", callers_ + 1))) {
+    callers.push_back(std::stoi(*knock));
+    ++callers_;
   }
+  return callers;
 }
 
 }  // namespace crossdock

@@ -10,11 +10,16 @@ class Pairing {
   // Enough slots to keep a link busy. Both ranks of a pair have one such window.
   static constexpr uint64_t kWindowBytes = 6 * kMiB;
 
-  explicit Pairing(Meeting group) : group_(std::move(group)) {}
+  explicit Pairing(Meeting group) : group_(std::move(group)) {
+    group_.is_pair = true;
+    group_.occasion =
+        text("the first send or recv of ", group_.roster.describe({group_.roster.rank}), " with it");
+  }
 
   [[nodiscard]] const Meeting& group() const { return group_; }
 
-  // Knocks at `peer`, and waits until it has done the same here. Returns false once `give_up` says so.
+  // Knocks at `peer`, and waits until it has done the same here. Returns false once `give_up` says so, and
+  // throws Error if the peer has gone.
   [[nodiscard]] bool greet(int peer, const std::function<bool()>& give_up) const;
 
   // A group of the two, in which the lower rank comes first. `purpose` tells their meetings apart.
@@ -24,7 +29,7 @@ class Pairing {
   [[nodiscard]] Error failure(int peer, const std::exception& thrown) const;
 
   // The ranks that have knocked since the last call. For one thread.
-  std::vector<int> new_callers();
+  std::vector<int> new_callers(const BoundedStore& store);
 
  private:
   Meeting group_;

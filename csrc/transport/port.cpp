@@ -190,10 +190,10 @@ void Port::drain() {
            [&] { return failed_ || (next_command() == nullptr && wire_->settled(/*hurry=*/true)); });
 }
 
-void Port::say_goodbye() {
+void Port::say_goodbye(const std::string& words) {
   drain();
   wait_for(kLongestFarewell, [&] {
-    wire_->say_last_words("");
+    wire_->say_last_words(words);
     return failed_ || wire_->flushed();
   });
 }

@@ -45,7 +45,7 @@ class Port : private Proxy::Client, private Wire::Receiver {
   // These wait a bounded time for what they send to leave. Only the first last words are sent.
   void drain();
   void report_failure(const std::string& words);
-  void say_goodbye();
+  void say_goodbye(const std::string& words);
 
   [[nodiscard]] int news_descriptor() const { return news_bell_.descriptor(); }
   std::vector<News> take_news();

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "core/deadline.h"
+#include "transport/per_process.h"
 
 namespace crossdock {
 namespace {
@@ -17,17 +18,7 @@ constexpr Clock::duration kLongestPollForKernel = 100us;
 
 }  // namespace
 
-std::shared_ptr<Proxy> Proxy::shared() {
-  static std::mutex mutex;
-  static std::weak_ptr<Proxy> current;
-  const std::scoped_lock lock(mutex);
-  std::shared_ptr<Proxy> proxy = current.lock();
-  // A forked child has the object but not the thread.
-  if (!proxy || proxy->process_ != getpid()) {
-    current = proxy = std::make_shared<Proxy>();
-  }
-  return proxy;
-}
+std::shared_ptr<Proxy> Proxy::shared() { return shared_by_process<Proxy>(); }
 
 Proxy::Proxy() : thread_(&Proxy::serve, this) {}
 

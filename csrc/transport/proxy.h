@@ -71,7 +71,6 @@ class Proxy {
   std::vector<Client*> clients_;
   Poller poller_;
   Doorbell doorbell_;
-  pid_t process_ = getpid();
   std::thread thread_;
 };
 

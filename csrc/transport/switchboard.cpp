@@ -1,38 +1,24 @@
 #include "transport/switchboard.h"
 
 #include <netinet/tcp.h>
-#include <sys/random.h>
 
 #include <algorithm>
 
 #include "core/error.h"
+#include "transport/tcp.h"
 #include "transport/wire.h"
 
 namespace crossdock {
 namespace {
 
 constexpr uint64_t kListener = 0;
-constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 // Beyond one for each rank. A real caller greets as soon as it has connected.
 constexpr size_t kSpareStrangers = 64;
-
-int open_socket(const Address& address) { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); }
-
-Secret fresh_secret() {
-  Secret secret;
-  checked(getrandom(secret.data(), sizeof secret, 0), "getrandom");
-  return secret;
-}
-
-// Takes as long whichever bits differ.
-bool same(const Secret& a, const Secret& b) { return ((a[0] ^ b[0]) | (a[1] ^ b[1])) == 0; }
 
 }  // namespace
 
 Switchboard::Switchboard(const Address& address, int rank)
-    : rank_(rank), listener_(checked(open_socket(address), "cannot open a socket (see ulimit -n)")) {
-  checked(bind(listener_.get(), address.get(), address.size()), "cannot bind to " + address.describe());
-  checked(listen(listener_.get(), SOMAXCONN), "cannot listen on " + address.describe());
+    : rank_(rank), listener_(listen_for_streams(address)) {
   contact_ = {Address::of_socket(listener_.get()), fresh_secret(), fresh_secret()};
   poller_.watch(listener_.get(), EPOLLIN, kListener);
 }
@@ -65,7 +51,7 @@ Switchboard::Call Switchboard::hang_up(uint64_t number) {
 template <class Open>
 Descriptor Switchboard::despite_strangers(Open open) {
   for (;;) {
-    Descriptor socket(open());
+    Descriptor socket = open();
     const bool out_of_room =
         !socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS);
     if (out_of_room && strangers_ == 0) {
@@ -82,7 +68,7 @@ Descriptor Switchboard::despite_strangers(Open open) {
 
 void Switchboard::dial(int peer, const Rider& rider) {
   const Contact& contact = contacts_[peer];
-  Descriptor socket = despite_strangers([&] { return open_socket(contact.address); });
+  Descriptor socket = despite_strangers([&] { return open_stream(contact.address); });
   if (!socket) {
     fail(peer, errno);
   }
@@ -98,8 +84,7 @@ void Switchboard::progress(Client& client) {
   poller_.poll([&](uint64_t number, uint32_t /*events*/) {
     if (number == kListener) {
       // One at a time, so that a flood cannot hold the proxy.
-      if (auto socket =
-              despite_strangers([&] { return accept4(listener_.get(), nullptr, nullptr, kSocketFlags); })) {
+      if (auto socket = despite_strangers([&] { return accept_stream(listener_); })) {
         attend(add({std::move(socket), -1}, EPOLLIN), client);
       }
     } else if (calls_.contains(number)) {

@@ -6,10 +6,9 @@
 
 #include "transport/address.h"
 #include "transport/poller.h"
+#include "transport/secret.h"
 
 namespace crossdock {
-
-using Secret = std::array<uint64_t, 2>;
 
 // How to reach a rank. It travels through the store.
 struct Contact {

@@ -38,7 +38,7 @@ class Wire {
     virtual ~Receiver() = default;
     // A shipment has landed whole. Its notice has not been checked.
     virtual void deliver(int peer, const Notice& notice) = 0;
-    // A peer's last words: a failure, or nothing for a goodbye.
+    // A peer's last words: a failure or a goodbye.
     virtual void hear(int peer, const std::string& words) = 0;
     // A peer has closed its link, or a shipment could not reach it.
     virtual void lose(int peer) = 0;

@@ -9,7 +9,7 @@ _crossdock_plugin.register()
 
 from crossdock._error import Error  # noqa: E402
 from crossdock._expert_parallel import ExpertParallel, Routed  # noqa: E402
-from crossdock._group import Options, Stats, check, init, release, reserve, stats  # noqa: E402
+from crossdock._group import Options, Stats, check, init, release, reserve, stats, status  # noqa: E402
 
 __all__ = [
     "Error",
@@ -22,4 +22,5 @@ __all__ = [
     "release",
     "reserve",
     "stats",
+    "status",
 ]

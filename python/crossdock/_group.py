@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 import torch
 import torch.distributed as dist
 
-from crossdock import _native
+from crossdock import _attempt, _native, _shrink
 
 
 @dataclass(kw_only=True)
@@ -53,14 +53,12 @@ def create(arguments: Any, options: Any, backend_string: str, device: torch.devi
     # A handler of the program's own may mean to let the step finish.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.watch_for_interrupts()
-    backend = _native.Backend.create(
-        arguments.store,
-        arguments.group_id,
-        arguments.group_rank,
-        arguments.global_ranks_in_group or list(range(arguments.group_size)),
-        arguments.timeout,
-        options._settings(),
-    )
+    settings = options._settings()
+    store, name, rank, timeout = arguments.store, arguments.group_id, arguments.group_rank, arguments.timeout
+    size, members = arguments.group_size, arguments.global_ranks_in_group
+    world = _find_backend(dist.group.WORLD) if members and dist.group.WORLD else None
+    origin = world or _attempt.agree(store, name, rank, members or list(range(size)), timeout)
+    backend = _native.Backend.create(store, name, rank, size, members, timeout, settings, origin)
     # A ProcessGroup would replace PyTorch's own, and drop the gloo in "cpu:gloo,cuda:crossdock".
     if ":" in backend_string:
         return backend
@@ -76,12 +74,18 @@ def _supports_coalescing(_backend: _native.Backend) -> bool:
 
 
 _native.Backend.supports_coalescing = property(_supports_coalescing)
+_native.Backend.supports_shrinking = property(_shrink.supports_shrinking)
 
 
 @atexit.register
 def _shut_down() -> None:
     """Peers may still need queued work. After an uncaught exception they must not wait for it."""
     _native.shut_down_all(hasattr(sys, "last_value"))
+
+
+def _find_backend(group: dist.ProcessGroup) -> _native.Backend | None:
+    backends = (group._get_backend(device) for device in group._device_types)
+    return next((backend for backend in backends if isinstance(backend, _native.Backend)), None)
 
 
 def backend_of(group: dist.ProcessGroup | None) -> _native.Backend:
@@ -91,9 +95,8 @@ def backend_of(group: dist.ProcessGroup | None) -> _native.Backend:
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"group must be a process group that this rank belongs to, not {group!r}")
-    for device in group._device_types:
-        if isinstance(backend := group._get_backend(device), _native.Backend):
-            return backend
+    if backend := _find_backend(group):
+        return backend
     raise ValueError(f"group must use the crossdock backend, not {dist.get_backend(group)}")
 
 
@@ -145,6 +148,17 @@ def release(group: dist.ProcessGroup | None = None) -> None:
 def check(group: dist.ProcessGroup | None = None) -> None:
     """Waits for the group's queued work, and raises `Error` if any of it failed."""
     backend_of(group).check()
+
+
+def status(group: dist.ProcessGroup | None = None, *, recent: int = 0) -> str:
+    """Where each rank of the group is, with its `recent` last operations. No other rank needs to call."""
+    return backend_of(group).status(checked_recent(recent))
+
+
+def checked_recent(count: int) -> int:
+    if not 0 <= count <= _native.JOURNAL_LENGTH:
+        raise ValueError(f"recent must be from 0 to {_native.JOURNAL_LENGTH}, not {count}")
+    return count
 
 
 def stats(group: dist.ProcessGroup | None = None) -> Stats:

@@ -11,6 +11,7 @@ add_executable(crossdock_tests
   arithmetic_test.cpp
   cluster_test.cpp
   collectives_test.cpp
+  lookout_test.cpp
   messages_test.cpp
   network_test.cpp
   routing_test.cpp

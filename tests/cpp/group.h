@@ -53,7 +53,10 @@ struct Group {
   [[nodiscard]] Meeting meeting(int rank, std::chrono::nanoseconds timeout = std::chrono::seconds(60)) const {
     std::vector<int> members(hosts.size());
     std::iota(members.begin(), members.end(), 0);
-    return {store, "key", {"g", rank, members, {}}, timeout, {hosts[rank]}};
+    Meeting meeting{store, "key", {"g", rank, members, {}}, timeout, {hosts[rank]}};
+    meeting.lookout = std::make_shared<Lookout>(Lookout::Place{store, "key"}, meeting.roster, meeting.alarm,
+                                                Settings{.host_id = meeting.host_id});
+    return meeting;
   }
 };
 

@@ -100,7 +100,7 @@ TEST_CASE("a rank reads two keys of the store for each step of a meeting, howeve
   const Group group{"abcdabcdabcdabcdabcdabcd"};
   on_threads(group.ranks(),
              [&](int rank) { expect(Mesh(group.meeting(rank)).gather(rank).back() == 23, "gather"); });
-  CHECK(group.store->keys_read == size_t{2} * 2 * group.ranks());
+  CHECK(group.store->keys_read == size_t{2} * ((2 * group.ranks()) - 1));
 }
 
 struct Recorder : Wire::Receiver {

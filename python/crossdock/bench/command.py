@@ -17,7 +17,13 @@ from crossdock.bench.report import OURS, Report
 from crossdock.bench.timing import RUNS
 
 EXPERT_OPERATIONS = ("dispatch", "combine")
-OPERATIONS = (*EXPERT_OPERATIONS, *collectives.TENSOR_OPERATIONS, *collectives.OTHER_OPERATIONS, "proxy")
+OPERATIONS = (
+    *EXPERT_OPERATIONS,
+    *collectives.TENSOR_OPERATIONS,
+    *collectives.OTHER_OPERATIONS,
+    "checks",
+    "proxy",
+)
 DEFAULT_SIZES = {"cuda": "1KiB 64KiB 1MiB 16MiB 256MiB", "cpu": "1KiB 1MiB 64MiB"}
 DEFAULT_TOKENS = {"cuda": [128, 4096], "cpu": [128]}
 
@@ -127,6 +133,8 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
         elif operation in collectives.TENSOR_OPERATIONS:
             for buffer in arguments.sizes or map(size, DEFAULT_SIZES[device.type].split()):
                 collectives.time_tensors(report, groups, device, operation, buffer)
+    if "checks" in arguments.ops:
+        collectives.time_checks(report, device)
     if "proxy" in arguments.ops and device.type == "cuda":
         if dist.get_rank() == 0:
             rate = statistics.median(_native.commands_per_second() for _ in range(RUNS))
