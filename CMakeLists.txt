@@ -111,6 +111,8 @@ if(CROSSDOCK_TORCH_DIR)
     csrc/backend/backend.cpp
     csrc/backend/collectives.cpp
     csrc/backend/cpu_queue.cpp
+    csrc/backend/dispatching.cpp
+    csrc/backend/freight.cpp
     csrc/backend/fusion.cpp
     csrc/backend/messages.cpp
     csrc/backend/module.cpp
@@ -121,7 +123,7 @@ if(CROSSDOCK_TORCH_DIR)
     csrc/backend/tensors.cpp
     csrc/backend/torch_store.cpp)
   # Most of each file's time would go into PyTorch's headers.
-  set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
   # Not find_package(Torch), which asks for every CUDA library that PyTorch was built with.
   # `import torch` has loaded these before the extension is.
   target_include_directories(_native SYSTEM PRIVATE ${CROSSDOCK_TORCH_DIR}/include)

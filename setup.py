@@ -19,6 +19,11 @@ OLDEST_NVCC = (12, 8)
 OLDEST_GPU = 80
 DEFAULT_ARCHITECTURES = "8.0 9.0 10.0 12.0+PTX"
 
+# Python runs it at every start.
+START_UP_LINE = (
+    'import os; os.environ.get("CROSSDOCK_REPLACE") and __import__("_crossdock_plugin").answer_to_deep_ep()\n'
+)
+
 PROBE = """
 import json, torch
 gpus = {"%d.%d" % torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
@@ -111,6 +116,8 @@ class BuildWithCMake(build_ext):
         subprocess.check_call(["cmake", "-G", "Ninja", "-S", ROOT, "-B", build, *defines])
         subprocess.check_call(["cmake", "--build", build, "--parallel", jobs])
         subprocess.check_call(["cmake", "--install", build, "--strip", "--prefix", package])
+        if not self.inplace:
+            Path(self.build_lib, "crossdock.pth").write_text(START_UP_LINE)
         (package / "_built_for.py").write_text(
             f"TORCH = {TORCH['version']!r}\nCUDA = {TORCH['cuda']!r}\n"
             f"ARCHITECTURES = {options.get('CROSSDOCK_ARCHITECTURES', '')!r}\n"

@@ -73,7 +73,7 @@ class Rank:
             rank=self.rank,
             world_size=self.size,
             timeout=timedelta(seconds=seconds),
-            pg_options=SeamOptions(seams=seams, **options),
+            pg_options=SeamOptions(seams=seams, **options) if "crossdock" in backend else None,
         )
 
 

@@ -130,7 +130,7 @@ def local_experts(me, experts):
     return list(ep.local_experts)
 
 
-def test_placement(run_cpu):
+def test_experts_lie_in_blocks(run_cpu):
     assert run_cpu(local_experts, 3, 7) == [[0, 1, 2], [3, 4], [5, 6]]
     assert run_cpu(local_experts, 3, 2) == [[0], [1], []]
 

@@ -119,6 +119,11 @@ def disagreeing(me, what):
     if what == "backward":
         layer = Layer(me, Case((9,), 8, 4, 2)).dispatch().combine()
         return failure_of(lambda: dist.all_reduce(ones(8)) if odd else layer.out.sum().backward())
+
+    def dispatch(placement=None, **options):
+        ep = crossdock.ExpertParallel(4, placement=placement)
+        return ep.dispatch(ones((2, 8)), ones((2, 1), torch.long), **options)
+
     calls = {
         "size": lambda: dist.all_reduce(ones(409_598 if odd else 409_600)),
         "dtype": lambda: dist.all_reduce(ones(8, torch.int32 if odd else torch.float32)),
@@ -126,6 +131,8 @@ def disagreeing(me, what):
         "root": lambda: dist.broadcast(ones(8), me.rank),
         "collective": lambda: dist.broadcast(ones(90000), 0) if odd else dist.all_reduce(ones(90000)),
         "splits": lambda: dist.all_to_all_single(ones(6), ones(4), [2, 4] if not odd else [4, 2], [2, 2]),
+        "capacity": lambda: dispatch(capacity=9 if odd else None),
+        "placement": lambda: dispatch([odd, 0, 1, 1]),
         "experts": lambda: crossdock.ExpertParallel(4 + odd).dispatch(ones((2, 8)), ones((2, 1), torch.long)),
     }
     return failure_of(calls[what])
@@ -142,6 +149,8 @@ def disagreeing(me, what):
         ("splits", ["expects 16 bytes", "sends 8"]),
         ("experts", ["4 experts", "5 experts"]),
         ("routing", ["routing 0", "routing 1"]),
+        ("capacity", ["with capacity", "of 4 experts)"]),
+        ("placement", ["layout that hashes to"]),
         ("backward", ["combine_backward", "all_reduce"]),
     ],
 )

@@ -143,10 +143,10 @@ def test_nccl_stays_real_beside_a_replaced_gloo(tmp_path):
 
 def test_an_unknown_name_is_refused_when_a_group_is_made(tmp_path):
     source = """
-        with pytest.raises(ValueError, match="CROSSDOCK_REPLACE may list nccl and gloo, not 'deep_ep'"):
+        with pytest.raises(ValueError, match="CROSSDOCK_REPLACE may list nccl, gloo and deep_ep, not 'mpi'"):
             start("gloo")
     """
-    process = python(program_file(tmp_path, source), cwd=tmp_path, CROSSDOCK_REPLACE="nccl,deep_ep")
+    process = python(program_file(tmp_path, source), cwd=tmp_path, CROSSDOCK_REPLACE="nccl,mpi")
     assert log_lines(process) == []
 
 

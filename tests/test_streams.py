@@ -106,7 +106,7 @@ def replaying(me):
 
     ids = torch.zeros(1, 1, dtype=torch.long, device=me.device)
     with (
-        pytest.raises(RuntimeError, match="dispatch cannot be captured"),
+        pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph without capacity="),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         crossdock.ExpertParallel(2).dispatch(eager[None], ids)

@@ -15,7 +15,7 @@ class Combine : public Summing {
       : Summing(geometry, allowance(geometry, arguments.plan), arguments, geometry.ranks()) {
     const uint32_t ranks = geometry.ranks();
     const uint32_t slot = chunks_.slot_bytes();
-    const Flight flight = geometry.flight(allowance(geometry, a_.plan), slot, ranks, chunks_.count());
+    const Flight flight = geometry.flight(allowance(geometry, a_.plan), slot, ranks, chunks_.bound());
     inboxes_ = {geometry.layout.payload(), slot, flight.depth};
     pipeline_ = {chunks_.count(), flight.lag, {ranks, 1}};
   }
@@ -24,22 +24,29 @@ class Combine : public Summing {
 
   template <class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
-    const Task task = pipeline_[ticket];
-    RowChunk chunk = chunks_[task.chunk];
+    return perform</*kScaled=*/false, /*kOpen=*/false>(ex, pipeline_[ticket],
+                                                       {chunks_.most_tokens(), pipeline_.chunks()});
+  }
+
+ protected:
+  template <bool kScaled, bool kOpen, class Executor>
+  CROSSDOCK_SHARED bool perform(Executor& ex, Task task, Reach reach) const {
+    RowChunk chunk = chunks_.at(task.chunk, reach);
     const bool pushes = task.stage == 0;
     const int owner = ex.everyone().at(task.index, ex.ranks());
-    const Turn turn = pushes ? inboxes_.write(task.chunk, {owner, 1})
-                             : inboxes_.read(task.chunk, ex.everyone(),
-                                             inboxes_.next_in_slot(task.chunk) < pipeline_.chunks());
+    const Turn turn =
+        pushes ? inboxes_.write(task.chunk, {owner, 1})
+               : inboxes_.read(task.chunk, ex.everyone(), inboxes_.next_in_slot(task.chunk) < reach.chunks);
+    const int biases = kOpen && !pushes ? a_.bias_count : 0;
     if (pushes) {
       std::byte* slot = inboxes_.slot(ex, owner, ex.rank(), turn);
-      list_rows(ex, chunk, owner, [&](int token) {
+      list_rows<kOpen>(ex, chunk, owner, [&](int token) {
         ex.peer_bytes_sent += owner != ex.rank() ? chunk.bytes : 0;
         return chunks_.row_in(slot, token);
       });
     } else {
       chunk.tokens = chunk.tokens_below(a_.plan.tokens);
-      list_partials(ex, chunk, turn);
+      list_partials(ex, chunk, turn, biases);
     }
     if (!turn.begin(ex)) {
       return false;
@@ -47,14 +54,14 @@ class Combine : public Summing {
     if (a_.returns_values && chunk.piece == 0) {
       pushes ? send_values(ex, chunk, owner, turn) : receive_values(ex, chunk, turn);
     }
-    ex.weighted_sum({chunk.tokens, a_.plan.top_k, chunk.bytes, aligned_}, a_.dtype,
+    ex.weighted_sum({chunk.tokens, a_.plan.top_k + biases, chunk.bytes, aligned_}, a_.dtype,
                     pushes ? a_.weights : nullptr,
-                    pushes ? Flow{Place::kTensor, Place::kInbox} : Flow{Place::kInbox, Place::kTensor});
+                    pushes ? Flow{Place::kTensor, Place::kInbox}
+                           : Flow{biases > 0 ? Place::kTensor : Place::kInbox, Place::kTensor});
     turn.end(ex);
     return true;
   }
 
- private:
   // With more ranks than top-k slots, most rows of an inbox stay empty.
   static Allowance allowance(const Geometry& geometry, const Plan& plan) {
     return geometry.inboxes.times(std::clamp(geometry.ranks() / plan.top_k, 1, Batch::kRows));
@@ -62,18 +69,20 @@ class Combine : public Summing {
 
   // Each of this rank's tokens, from its partials.
   template <class Executor>
-  CROSSDOCK_SHARED void list_partials(Executor& ex, const RowChunk& chunk, const Turn& turn) const {
+  CROSSDOCK_SHARED void list_partials(Executor& ex, const RowChunk& chunk, const Turn& turn,
+                                      int biases) const {
     const Plan& plan = a_.plan;
+    const int fan = plan.top_k + biases;
     Batch& batch = ex.batch();
     for_lanes(ex, chunk.tokens * plan.top_k, [&](int i) {
       const Choice choice = plan.choices[(chunk.first_token * plan.top_k) + i];
       const int token = i / plan.per_token;
       if (i % plan.per_token == 0) {
-        batch.row[token] = a_.tokens + ((chunk.first_token + token) * a_.row_bytes) + chunk.column;
-        batch.count[token] = choice.turns;
+        list_token(ex, chunk, token, fan);
+        batch.count[token] = biases + choice.turns;
       }
       if (choice.turn != Choice::kNoTurn) {
-        batch.link[(token * plan.top_k) + choice.turn] =
+        batch.link[(token * fan) + biases + choice.turn] =
             chunks_.row_in(inboxes_.slot(ex, ex.rank(), choice.rank, turn), token);
       }
     });

@@ -9,6 +9,14 @@ namespace crossdock {
 // rank how many are coming. Prefix sums over those counts place every row.
 class Counting {
  public:
+  // Where each expert's rows go.
+  struct Seating {
+    Divisor align;       // each expert's rows are padded to a multiple of this
+    int capacity = 0;    // with a ledger that has one
+    bool apart = false;  // each expert has `capacity` rows of its own
+    bool once = false;   // a token that names a seat several times gets one row, for the last of those slots
+  };
+
   struct Arguments {
     Plan plan;
     Prefixes prefixes;
@@ -16,7 +24,15 @@ class Counting {
     bool wide_ids;     // int64, not int32
     int32_t* offsets;  // [local experts]
     int32_t* counts;   // [local experts]
+    Seating seating{};
+
+    // With a user's placement, the plan's experts are seats. Id i has replicas[replicas[i]] up to
+    // replicas[replicas[i + 1]], and tokens take turns at those.
+    const int32_t* replicas = nullptr;
+    int id_count = plan.placement.experts;
   };
+
+  [[nodiscard]] constexpr const Arguments& arguments() const { return a_; }
 
   // The host waits for a route, and raises before anything uses a failed one.
   template <class Visit>
@@ -46,6 +62,24 @@ class Counting {
   [[nodiscard]] CROSSDOCK_SHARED int64_t id_at(int position) const {
     return a_.wide_ids ? static_cast<const int64_t*>(a_.ids)[position]
                        : static_cast<const int32_t*>(a_.ids)[position];
+  }
+
+  [[nodiscard]] CROSSDOCK_SHARED int16_t seat_for(int id, int position, int rank) const {
+    if (a_.replicas != nullptr) {
+      const auto turn = static_cast<uint32_t>((position / a_.plan.per_token) + rank);
+      id = a_.replicas[a_.replicas[id] + (turn % (a_.replicas[id + 1] - a_.replicas[id]))];
+    }
+    return static_cast<int16_t>(id);
+  }
+
+  [[nodiscard]] CROSSDOCK_SHARED bool is_named_again(int seat, int position, int rank) const {
+    bool again = false;
+    CROSSDOCK_NO_UNROLL
+    for (int later = position + 1; later % a_.plan.per_token != 0; ++later) {
+      const int64_t id = id_at(later);
+      again = again || (id >= 0 && id < a_.id_count && seat_for(static_cast<int>(id), later, rank) == seat);
+    }
+    return again;
   }
 
   template <class Executor>
@@ -82,13 +116,17 @@ class Counting {
     for (int done = 0; done < slots; done += ex.width()) {
       const int slot = done + ex.lane();
       const int64_t id = slot < slots ? id_at(position + slot) : Choice::kNowhere;
-      const bool chosen = id >= 0 && id < placement.experts;
+      const bool chosen = id >= 0 && id < a_.id_count;
       if (!chosen && id != Choice::kNowhere) {
         raise_to(ex.context.progress->first_bad_id, ~static_cast<uint32_t>(position + slot));
       }
       Choice choice{};
-      choice.expert = chosen ? static_cast<int16_t>(id) : Choice::kNowhere;
-      choice.rank = chosen ? static_cast<int16_t>(placement.rank_of(choice.expert)) : Choice::kNowhere;
+      choice.expert = chosen ? seat_for(static_cast<int>(id), position + slot, ex.rank()) : Choice::kNowhere;
+      if (chosen && a_.seating.once && is_named_again(choice.expert, position + slot, ex.rank())) {
+        choice.expert = Choice::kNowhere;
+      }
+      choice.rank = choice.expert != Choice::kNowhere ? static_cast<int16_t>(placement.rank_of(choice.expert))
+                                                      : Choice::kNowhere;
       choice.place = ex.count_in_order(choice.expert, counters);
       choice.entry = ex.count_in_order(choice.rank, counters + placement.experts);
       if (slot < slots) {
@@ -155,7 +193,7 @@ class Counting {
   template <class Executor>
   CROSSDOCK_SHARED bool await_blocks(Executor& ex) const {
     return await_all(ex, {ex.rank(), 1}, [&](int) {
-      return load_flag(ex.context.progress->blocks_counted) == static_cast<uint32_t>(blocks());
+      return load_flag(ex.context.progress->blocks_counted) >= static_cast<uint32_t>(blocks());
     });
   }
 
@@ -202,35 +240,37 @@ class Counting {
     const int run = ceil_div(experts, ex.width());
     const int begin = lesser(ex.lane() * run, experts);
     const int end = lesser(begin + run, experts);
+    uint32_t* lane_fullest = lane_totals + ex.width();
     uint32_t rows = 0;
+    uint32_t fullest = 0;
     for (int expert = begin; expert < end; ++expert) {
+      uint32_t count = 0;
       for (int owner = 0; owner < ex.ranks(); ++owner) {
-        rows += table[(owner * pitch) + expert];
+        count += table[(owner * pitch) + expert];
       }
+      rows += padded(count);
+      fullest = greater(fullest, padded(count));
     }
     lane_totals[ex.lane()] = rows;
+    lane_fullest[ex.lane()] = fullest;
     ex.sync();
     rows = 0;
     for (int lane = 0; begin < end && lane < ex.lane(); ++lane) {
       rows += lane_totals[lane];
     }
     for (int expert = begin; expert < end; ++expert) {
-      const uint32_t first_row = rows;
-      for (int owner = 0; owner < ex.ranks(); ++owner) {
-        a_.prefixes.before_owner[(owner * pitch) + expert] = rows;
-        rows += table[(owner * pitch) + expert];
-      }
-      a_.offsets[expert] = static_cast<int32_t>(rows);
-      a_.counts[expert] = static_cast<int32_t>(rows - first_row);
+      rows = seat(expert, a_.seating.apart ? static_cast<uint32_t>(expert) * a_.seating.capacity : rows,
+                  table, pitch);
     }
     if (ex.lane() == ex.width() - 1) {
       RouteSummary summary = summarise(ex.ranks(), tokens, table, pitch);
       if (summary.bad_rank >= 0) {
-        const Tally& tally = *tally_of(static_cast<int>(summary.bad_rank));
-        summary.bad_position = tally.bad_position;
+        const Tally& tally = *tally_of(summary.bad_rank);
+        summary.bad_token = tally.bad_position / a_.plan.per_token;
+        summary.bad_slot = tally.bad_position % a_.plan.per_token;
         summary.bad_id = tally.bad_id;
       }
-      ex.context.status->route = summary;
+      publish(*ex.context.status, summary, a_.seating.apart ? lane_fullest : lane_totals, ex.width());
     }
   }
 
@@ -238,19 +278,61 @@ class Counting {
   // In place of the number of tokens, for an owner with a bad id.
   static constexpr uint32_t kSpoiled = UINT32_MAX;
 
+  [[nodiscard]] constexpr uint32_t padded(uint32_t rows) const {
+    const Divisor& align = a_.seating.align;
+    return (rows + align.value() - 1) / align * align.value();
+  }
+
+  // Returns the row after the expert's last, and its padding.
+  CROSSDOCK_SHARED uint32_t seat(int expert, uint32_t first_row, const uint32_t* table, int pitch) const {
+    uint32_t row = first_row;
+    for (int owner = 0; owner < a_.plan.placement.ranks; ++owner) {
+      a_.prefixes.before_owner[(owner * pitch) + expert] = row;
+      row += table[(owner * pitch) + expert];
+    }
+    const uint32_t end = first_row + padded(row - first_row);
+    a_.offsets[expert] = static_cast<int32_t>(end);
+    a_.counts[expert] = static_cast<int32_t>(row - first_row);
+    if (a_.plan.is_open()) {
+      a_.plan.ledger.gaps[expert] = {static_cast<int32_t>(row), static_cast<int32_t>(end - row)};
+    }
+    return end;
+  }
+
   CROSSDOCK_SHARED RouteSummary summarise(int ranks, const uint32_t* tokens, const uint32_t* table,
                                           int pitch) const {
-    RouteSummary summary{.rows = 0, .most_tokens = 0, .bad_rank = -1, .bad_position = 0, .bad_id = 0};
+    RouteSummary summary{.experts = a_.id_count};
     for (int owner = 0; owner < ranks; ++owner) {
       const int entries = (owner * pitch) + pitch - 1;
       a_.prefixes.before_owner[entries] = static_cast<uint32_t>(summary.rows);
       summary.rows += table[entries];
-      summary.most_tokens = greater(summary.most_tokens, tokens[owner]);
+      if (a_.plan.is_open()) {
+        a_.plan.ledger.first_entries[owner] = a_.prefixes.before_owner[entries];
+        a_.plan.ledger.first_entries[owner + 1] = static_cast<uint32_t>(summary.rows);
+      }
+      summary.most_tokens = greater(summary.most_tokens, static_cast<int32_t>(tokens[owner]));
       if (tokens[owner] == kSpoiled && summary.bad_rank < 0) {
         summary.bad_rank = owner;
       }
     }
     return summary;
+  }
+
+  // `of_lanes`: the rows that each lane's experts need, together or at most.
+  CROSSDOCK_SHARED void publish(Status& status, RouteSummary summary, const uint32_t* of_lanes,
+                                int lanes) const {
+    if (a_.plan.is_open()) {
+      int64_t needed = 0;
+      for (int lane = 0; lane < lanes; ++lane) {
+        needed = a_.seating.apart ? greater<int64_t>(needed, of_lanes[lane]) : needed + of_lanes[lane];
+      }
+      // Beyond the limit those sums may have wrapped.
+      summary.rows = summary.rows > kMaxRoutedRows ? summary.rows : needed;
+      *a_.plan.ledger.summary = summary;
+    }
+    if (!a_.plan.ledger.has_capacity) {
+      status.route = summary;
+    }
   }
 
   Arguments a_;

@@ -13,7 +13,7 @@ class Dispatch : public Spreading {
   Dispatch(const Geometry& geometry, const Arguments& arguments, uint32_t ring_factor = 1)
       : Spreading(geometry, arguments) {
     const uint32_t slot = chunks_.slot_bytes();
-    const Flight flight = geometry.flight(geometry.ring.times(ring_factor), slot, 1, chunks_.count());
+    const Flight flight = geometry.flight(geometry.ring.times(ring_factor), slot, 1, chunks_.bound());
     ring_ = {geometry.layout.payload(), slot, flight.depth};
     pipeline_ = {chunks_.count(), flight.lag, {1, static_cast<uint32_t>(geometry.ranks())}};
   }
@@ -22,34 +22,40 @@ class Dispatch : public Spreading {
 
   template <bool kScaled = false, class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
-    const Task task = pipeline_[ticket];
-    const RowChunk chunk = chunks_[task.chunk];
+    return perform<kScaled, /*kOpen=*/false>(ex, pipeline_[ticket],
+                                             {chunks_.most_tokens(), pipeline_.chunks()});
+  }
+
+ protected:
+  template <bool kScaled, bool kOpen, class Executor>
+  CROSSDOCK_SHARED bool perform(Executor& ex, Task task, Reach reach) const {
+    const RowChunk chunk = chunks_.at(task.chunk, reach);
     const bool publishes = task.stage == 0;
     const int owner = ex.everyone().at(task.index, ex.ranks());
-    const Turn turn =
-        publishes ? ring_.write(task.chunk, ex.everyone())
-                  : ring_.read(task.chunk, {owner, 1}, ring_.next_in_slot(task.chunk) < pipeline_.chunks());
+    const Turn turn = publishes
+                          ? ring_.write(task.chunk, ex.everyone())
+                          : ring_.read(task.chunk, {owner, 1}, ring_.next_in_slot(task.chunk) < reach.chunks);
     std::byte* slot = ring_.slot(ex, owner, turn);
     if (!publishes) {
-      prepare_pull(ex, chunk, owner, [&](int token) { return chunks_.row_in(slot, token); });
+      prepare_pull<kOpen>(ex, chunk, owner, [&](int token) { return chunks_.row_in(slot, token); });
     }
     if (!turn.begin(ex)) {
       return false;
     }
     if (publishes) {
-      publish(ex, chunk, slot);
+      publish<kOpen>(ex, chunk, slot);
     } else {
       if (!kScaled && labelled_) {
-        learn_rows</*kFar=*/false>(ex, chunk, owner, [&](int i) { return chunks_.notes_in<Label>(slot)[i]; });
+        learn_rows</*kFar=*/false, kOpen>(ex, chunk, owner,
+                                          [&](int i) { return chunks_.notes_in<Label>(slot)[i]; });
       }
-      spread<kScaled>(ex, chunk);
+      spread<kScaled, kOpen>(ex, chunk);
     }
     turn.end(ex);
     return true;
   }
 
- private:
-  template <class Executor>
+  template <bool kOpen, class Executor>
   CROSSDOCK_SHARED void publish(Executor& ex, const RowChunk& chunk, std::byte* slot) const {
     const Plan& plan = a_.plan;
     const int tokens = chunk.tokens_below(plan.tokens);
@@ -68,10 +74,11 @@ class Dispatch : public Spreading {
         chunks_.notes_in<Label>(slot)[i] = label;
       }
     });
-    if (tokens > 0) {
-      ex.copy(slot, a_.tokens + (chunk.first_token * a_.row_bytes) + chunk.column, tokens * chunk.bytes,
-              {Place::kTensor, Place::kRing});
-    }
+    load_tokens<kOpen>(
+        ex, chunk, tokens, [&](int token) { return chunks_.row_in(slot, token); },
+        [&](std::byte* to, const std::byte* from, uint32_t bytes) {
+          ex.copy(to, from, bytes, {Place::kTensor, Place::kRing});
+        });
   }
 
   Ring ring_;

@@ -37,6 +37,14 @@ class Engine {
   [[nodiscard]] const Station& station() const { return station_; }
   [[nodiscard]] Monitor& monitor() { return *monitor_; }
   [[nodiscard]] const RouteSummary& last_route() const { return status_->route; }
+  // Throws, once, if a dispatch with a capacity has been refused. That does not fail the group.
+  void check_admission() {
+    if (load_flag(status_->refused) != 0) {
+      const Error refusal = status_->refusal.refusal(monitor_->roster());
+      store_flag(status_->refused, 0);
+      throw Error(refusal);
+    }
+  }
   void set_timeout(std::chrono::nanoseconds timeout) { timeout_ = timeout; }
 
  protected:

@@ -22,11 +22,14 @@
 //   reduce(shape, reduction, flow, mirror)  each row from its links; `mirror` gets a copy of row 0
 //   weighted_sum(shape, dtype, weights, flow)  the same, with link i scaled by weights[index[i]]
 //   scale_and_dot(shape, scaling)         fan_out, scaled, with each row's dot products
+//   quantize(to, scales, from, channels, quantizer)  one row of any length, from a tensor to a ring
+//   fill(span, byte)                      of any length, in a tensor
 //   reduce_scratch(to, count, pitch, bytes, reduction)  from `count` inputs in scratch
 #pragma once
 
 #include "algorithms/operation.h"
 #include "algorithms/reduction.h"
+#include "algorithms/scales.h"
 
 namespace crossdock {
 

@@ -18,7 +18,7 @@ class FarCombine : public Summing, public Far {
       : Summing(geometry, geometry.inboxes, arguments, Funnel::lanes(*geometry.atlas)) {
     const Atlas& atlas = *geometry.atlas;
     const uint32_t slot = chunks_.slot_bytes();
-    const Flight flight = geometry.flight(geometry.inboxes, slot, Funnel::lanes(atlas), chunks_.count());
+    const Flight flight = geometry.flight(geometry.inboxes, slot, Funnel::lanes(atlas), chunks_.bound());
     funnel_ = {atlas, {0, slot, flight.depth}};
     pipeline_ = {
         chunks_.count(),
@@ -30,7 +30,13 @@ class FarCombine : public Summing, public Far {
 
   template <class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
-    const Task task = pipeline_[ticket];
+    return perform</*kScaled=*/false, /*kOpen=*/false>(ex, pipeline_[ticket],
+                                                       {chunks_.most_tokens(), pipeline_.chunks()});
+  }
+
+ protected:
+  template <bool kScaled, bool kOpen, class Executor>
+  CROSSDOCK_SHARED bool perform(Executor& ex, Task task, Reach reach) const {
     const bool pushes = task.stage == 0;
     Funnel::Merge merge{ex.rank(), task.chunk, task.stage == 2};
     if (!merge.last) {
@@ -40,7 +46,7 @@ class FarCombine : public Summing, public Far {
     if (merge.owner == Atlas::kNobody) {
       return true;
     }
-    const RowChunk chunk = chunks_[task.chunk];
+    const RowChunk chunk = chunks_.at(task.chunk, reach);
     const Outlet outlet =
         pushes ? funnel_.push(ex, merge.owner, task.chunk) : funnel_.forward(ex, merge.owner, task.chunk);
     const Parcel parcel = Parcel::as_written(outlet.slot(ex), chunk, note_bytes(chunk));
@@ -50,10 +56,11 @@ class FarCombine : public Summing, public Far {
       return false;
     }
     const int tokens = merge.last ? chunk.tokens_below(a_.plan.tokens) : chunk.tokens;
+    const int biases = kOpen && merge.last ? a_.bias_count : 0;
     if (pushes) {
-      list_rows(ex, chunk, merge.owner, [&](int token) { return parcel.row(token); });
+      list_rows<kOpen>(ex, chunk, merge.owner, [&](int token) { return parcel.row(token); });
     } else {
-      list_partials(ex, merge, chunk, tokens, parcel);
+      list_partials(ex, merge, chunk, tokens, parcel, biases);
     }
     ex.sync();
     uint32_t mask = 0;
@@ -63,14 +70,13 @@ class FarCombine : public Summing, public Far {
     if (parcel.note_bytes > 0) {
       pushes ? send_values(ex, tokens, parcel) : merge_values(ex, merge, chunk, tokens, parcel);
     }
-    ex.weighted_sum({tokens, a_.plan.top_k, chunk.bytes, aligned_}, a_.dtype, pushes ? a_.weights : nullptr,
-                    {pushes ? Place::kTensor : Place::kInbox, merge.last ? Place::kTensor : Place::kRing});
+    ex.weighted_sum(
+        {tokens, a_.plan.top_k + biases, chunk.bytes, aligned_}, a_.dtype, pushes ? a_.weights : nullptr,
+        {pushes || biases > 0 ? Place::kTensor : Place::kInbox, merge.last ? Place::kTensor : Place::kRing});
     return (merge.last || outlet.close(ex, parcel.cargo(mask))) &&
-           (pushes ||
-            funnel_.release_inputs(ex, merge, -1, funnel_.next_in_slot(task.chunk) < pipeline_.chunks()));
+           (pushes || funnel_.release_inputs(ex, merge, -1, funnel_.next_in_slot(task.chunk) < reach.chunks));
   }
 
- private:
   [[nodiscard]] constexpr uint32_t note_bytes(const RowChunk& chunk) const {
     return a_.returns_values && chunk.piece == 0
                ? round_up<uint32_t>(a_.plan.top_k * sizeof(float), kVectorBytes)
@@ -92,19 +98,20 @@ class FarCombine : public Summing, public Far {
 
   template <class Executor>
   CROSSDOCK_SHARED void list_partials(Executor& ex, Funnel::Merge merge, const RowChunk& chunk, int tokens,
-                                      const Parcel& out) const {
+                                      const Parcel& out, int biases) const {
     Batch& batch = ex.batch();
+    const int fan = a_.plan.top_k + biases;
     for_lanes(ex, tokens, [&](int token) {
-      int count = 0;
+      int count = biases;
       for_holders(ex, merge, chunk, token, [&](const Parcel& in) {
-        if (count < a_.plan.top_k) {
-          batch.link[(token * a_.plan.top_k) + count++] = in.row(token);
+        if (count < fan) {
+          batch.link[(token * fan) + count++] = in.row(token);
         }
       });
       batch.count[token] = count;
       batch.row[token] = count > 0 ? out.row(token) : nullptr;
       if (merge.last) {
-        batch.row[token] = a_.tokens + ((chunk.first_token + token) * a_.row_bytes) + chunk.column;
+        list_token(ex, chunk, token, fan);
       }
     });
   }

@@ -16,7 +16,7 @@ class FarDispatch : public Spreading, public Far {
         note_bytes_(labelled_ ? a_.plan.top_k * sizeof(Label) : 0),
         at_once_(chunks_.tokens_within(geometry.widest_row)) {
     const uint32_t slot = chunks_.slot_bytes();
-    const Flight flight = geometry.flight(geometry.ring, slot, geometry.atlas->most_lanes(), chunks_.count());
+    const Flight flight = geometry.flight(geometry.ring, slot, geometry.atlas->most_lanes(), chunks_.bound());
     relay_ = Relay({0, slot, flight.depth});
     pipeline_ = {chunks_.count(), flight.lag, {1, static_cast<uint32_t>(geometry.atlas->hosts())}};
   }
@@ -25,9 +25,15 @@ class FarDispatch : public Spreading, public Far {
 
   template <bool kScaled = false, class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {
-    const Task task = pipeline_[ticket];
+    return perform<kScaled, /*kOpen=*/false>(ex, pipeline_[ticket],
+                                             {chunks_.most_tokens(), pipeline_.chunks()});
+  }
+
+ protected:
+  template <bool kScaled, bool kOpen, class Executor>
+  CROSSDOCK_SHARED bool perform(Executor& ex, Task task, Reach reach) const {
     if (task.stage == 0) {
-      return publish(ex, task.chunk);
+      return publish<kOpen>(ex, task.chunk, reach);
     }
     const Atlas& atlas = atlas_of(ex);
     const int host = host_before(ex, task.index);
@@ -36,20 +42,28 @@ class FarDispatch : public Spreading, public Far {
     }
     CROSSDOCK_NO_UNROLL
     for (int i = 0; i < atlas.seats(host); ++i) {
-      pull<kScaled>(ex, task.chunk, atlas.member(host, (ex.context.seat + i) % atlas.seats(host)));
+      pull<kScaled, kOpen>(ex, task.chunk, reach,
+                           atlas.member(host, (ex.context.seat + i) % atlas.seats(host)));
     }
-    return relay_.release_host(ex, task.chunk, host, pipeline_.chunks());
+    return relay_.release_host(ex, task.chunk, host, reach.chunks);
   }
 
- private:
-  template <class Executor>
-  CROSSDOCK_SHARED bool publish(Executor& ex, uint32_t number) const {
+  // The chunk as its parcel has it.
+  template <bool kOpen>
+  [[nodiscard]] constexpr RowChunk in_parcel(RowChunk chunk) const {
+    chunk.bytes = kOpen ? chunks_.with_scales(chunk.bytes) : chunk.bytes;
+    return chunk;
+  }
+
+  template <bool kOpen, class Executor>
+  CROSSDOCK_SHARED bool publish(Executor& ex, uint32_t number, Reach reach) const {
     if (!relay_.await_room(ex, number)) {
       return false;
     }
     const Plan& plan = a_.plan;
-    const RowChunk chunk = chunks_[number];
-    const Parcel parcel = Parcel::as_written(relay_.slot(ex, ex.rank(), number), chunk, note_bytes_);
+    const RowChunk chunk = chunks_.at(number, reach);
+    const Parcel parcel =
+        Parcel::as_written(relay_.slot(ex, ex.rank(), number), in_parcel<kOpen>(chunk), note_bytes_);
     const int tokens = chunk.tokens_below(plan.tokens);
     // Each top-k slot's host.
     int32_t* hosts = ex.batch().index.data();
@@ -62,10 +76,11 @@ class FarDispatch : public Spreading, public Far {
         parcel.notes<Label>(0)[i] = chosen ? label_for(choice, position) : Label::nowhere();
       }
     });
-    if (tokens > 0) {
-      copy_in_steps(ex, parcel.row(0), a_.tokens + (chunk.first_token * a_.row_bytes) + chunk.column,
-                    tokens * chunk.bytes, {Place::kTensor, Place::kRing});
-    }
+    load_tokens<kOpen>(
+        ex, chunk, tokens, [&](int token) { return parcel.row(token); },
+        [&](std::byte* to, const std::byte* from, uint32_t bytes) {
+          copy_in_steps(ex, to, from, bytes, {Place::kTensor, Place::kRing});
+        });
     return relay_.publish(ex, number, [&](int host) {
       uint32_t mask = 0;
       for (int i = 0; i < tokens * plan.top_k; ++i) {
@@ -75,12 +90,12 @@ class FarDispatch : public Spreading, public Far {
     });
   }
 
-  template <bool kScaled, class Executor>
-  CROSSDOCK_SHARED void pull(Executor& ex, uint32_t number, int owner) const {
-    const RowChunk whole = chunks_[number];
+  template <bool kScaled, bool kOpen, class Executor>
+  CROSSDOCK_SHARED void pull(Executor& ex, uint32_t number, Reach reach, int owner) const {
+    const RowChunk whole = chunks_.at(number, reach);
     const uint32_t mask = relay_.flags(FlagRow::kRingReady, number).mask(ex, owner);
-    const Parcel parcel =
-        Parcel::as_read(relay_.slot(ex, owner, number), whole, note_bytes_, is_near(ex, owner), mask);
+    const Parcel parcel = Parcel::as_read(relay_.slot(ex, owner, number), in_parcel<kOpen>(whole),
+                                          note_bytes_, is_near(ex, owner), mask);
     const bool from_neighbour = atlas_of(ex).gateway(owner, home(ex)) != ex.rank();
     CROSSDOCK_NO_UNROLL
     for (int first = 0; first < whole.tokens; first += at_once_) {
@@ -90,10 +105,10 @@ class FarDispatch : public Spreading, public Far {
       if (!labelled_ && (mask >> first) % (1U << part.tokens) == 0) {
         continue;
       }
-      prepare_pull(ex, part, owner, [&](int token) { return parcel.row(first + token); });
+      prepare_pull<kOpen>(ex, part, owner, [&](int token) { return parcel.row(first + token); });
       ex.sync();
       if (!kScaled && labelled_) {
-        learn_rows</*kFar=*/true>(ex, part, owner, [&](int i) {
+        learn_rows</*kFar=*/true, kOpen>(ex, part, owner, [&](int i) {
           const int token = first + (i / a_.plan.per_token);
           return has_token(mask, token) ? parcel.notes<Label>(token)[i % a_.plan.per_token]
                                         : Label::nowhere();
@@ -101,7 +116,7 @@ class FarDispatch : public Spreading, public Far {
       }
       for_lanes(ex, from_neighbour ? part.tokens : 0,
                 [&](int token) { ex.peer_bytes_sent += ex.batch().count[token] > 0 ? part.bytes : 0; });
-      spread<kScaled>(ex, part);
+      spread<kScaled, kOpen>(ex, part);
     }
   }
 

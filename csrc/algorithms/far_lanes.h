@@ -48,10 +48,11 @@ struct Relay : Slots {
 
   // One lane, after a barrier. The cargo is at `from`, within the half.
   template <class Executor>
-  CROSSDOCK_SHARED bool send(Executor& ex, uint32_t chunk, int host, uint32_t from, Cargo cargo) const {
+  CROSSDOCK_SHARED bool send(Executor& ex, uint32_t chunk, int host, uint32_t from, Cargo cargo,
+                             FlagRow row = FlagRow::kRingReady) const {
     cargo.from = in_half(ex, from);
     cargo.to = in_half(ex, at(atlas_of(ex).lane(ex.rank(), host), chunk));
-    return flags(FlagRow::kRingReady, chunk).raise(ex, Audience::whole(ex, host), ex.rank(), cargo);
+    return flags(row, chunk).raise(ex, Audience::whole(ex, host), ex.rank(), cargo);
   }
 
   // Sends each host its `cargo_for(host)` from this rank's slot.

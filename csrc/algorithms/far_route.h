@@ -28,9 +28,7 @@ class FarRoute : public Counting, public Far {
     if (host_index < hosts_) {
       return await_blocks(ex) && tell(ex, host_after(ex, host_index));
     }
-    if (!relay_.flags(FlagRow::kRingReady, 0).await_each(ex, ex.ranks(), [](int owner) {
-          return Column{owner, owner};
-        })) {
+    if (!relay_.flags(kReady, 0).await_each(ex, ex.ranks(), [](int owner) { return Column{owner, owner}; })) {
       return false;
     }
     place(ex, [&](int owner) { return relay_.slot(ex, owner, 0) + (ex.context.seat * pitch_); });
@@ -38,6 +36,9 @@ class FarRoute : public Counting, public Far {
   }
 
  private:
+  // Not the ring's, which a dispatch in the same operation uses.
+  static constexpr FlagRow kReady = FlagRow::kInboxReady;
+
   template <class Executor>
   CROSSDOCK_SHARED bool tell(Executor& ex, int host) const {
     const Atlas& atlas = atlas_of(ex);
@@ -47,8 +48,9 @@ class FarRoute : public Counting, public Far {
     for (int seat = 0; seat < atlas.seats(host); ++seat) {
       fill_tally(ex, atlas.member(host, seat), far_window(ex, ex.rank(), from + (seat * pitch_)));
     }
-    return raise_each(
-        ex, 1, [&](int) { return relay_.send(ex, 0, host, from, Cargo::plain(atlas.seats(host) * pitch_)); });
+    return raise_each(ex, 1, [&](int) {
+      return relay_.send(ex, 0, host, from, Cargo::plain(atlas.seats(host) * pitch_), kReady);
+    });
   }
 
   int hosts_;

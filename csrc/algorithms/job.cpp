@@ -37,15 +37,33 @@ Job route_job(const Geometry& geometry, const Counting::Arguments& arguments) {
   return geometry.atlas != nullptr ? Job(FarRoute(geometry, arguments)) : Job(Route(geometry, arguments));
 }
 
+Job routed_job(const Geometry& geometry, const Spreading::Arguments& arguments,
+               const Counting::Arguments* route) {
+  return geometry.atlas != nullptr ? Job(Routed<FarRoute, FarDispatch>(geometry, arguments, route))
+                                   : Job(Routed<Route, Dispatch>(geometry, arguments, route));
+}
+
 Job dispatch_job(const Geometry& geometry, const Spreading::Arguments& arguments, bool scaled) {
-  if (geometry.atlas != nullptr) {
+  const bool far = geometry.atlas != nullptr;
+  if (arguments.plan.is_open() && !scaled) {
+    return routed_job(geometry, arguments, nullptr);
+  }
+  if (arguments.plan.is_open()) {
+    return far ? Job(Open<FarDispatch, true>(geometry, arguments))
+               : Job(Open<ScaledDispatch, true>(geometry, arguments));
+  }
+  if (far) {
     return scaled ? Job(FarScaledDispatch(geometry, arguments)) : Job(FarDispatch(geometry, arguments));
   }
   return scaled ? Job(ScaledDispatch(geometry, arguments)) : Job(Dispatch(geometry, arguments));
 }
 
 Job combine_job(const Geometry& geometry, const Summing::Arguments& arguments) {
-  return geometry.atlas != nullptr ? Job(FarCombine(geometry, arguments)) : Job(Combine(geometry, arguments));
+  const bool far = geometry.atlas != nullptr;
+  if (arguments.plan.is_open()) {
+    return far ? Job(Open<FarCombine>(geometry, arguments)) : Job(Open<Combine>(geometry, arguments));
+  }
+  return far ? Job(FarCombine(geometry, arguments)) : Job(Combine(geometry, arguments));
 }
 
 }  // namespace crossdock

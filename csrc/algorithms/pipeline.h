@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <stdexcept>
 
 #include "core/divisor.h"
@@ -46,6 +47,7 @@ class Pipeline {
       throw std::invalid_argument("this operation is too large; raise CROSSDOCK_WINDOW_SIZE");
     }
     tasks_ = static_cast<uint32_t>(tasks);
+    step_width_ = Divisor(std::reduce(widths.begin(), widths.end()));
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return tasks_; }
@@ -75,6 +77,23 @@ class Pipeline {
     return task;
   }
 
+  // Where only the device knows the number of chunks, every step has tickets for all stages. Those that
+  // fall before the first chunk or after the last name a chunk that is not below `chunks`.
+  [[nodiscard]] constexpr uint32_t open_tickets(uint32_t chunks) const {
+    return (chunks + ((kStages - 1) * lesser(lag_, chunks))) * step_width_.value();
+  }
+
+  [[nodiscard]] CROSSDOCK_SHARED Task open_task(uint32_t ticket, uint32_t chunks) const {
+    Task task{0, ticket / step_width_, static_cast<int>(ticket % step_width_)};
+    CROSSDOCK_UNROLL
+    for (int stage = 0; stage + 1 < kStages; ++stage) {
+      if (const auto width = static_cast<int>(widths_[stage]); task.stage == stage && task.index >= width) {
+        task = {stage + 1, task.chunk - lesser(lag_, chunks), task.index - width};
+      }
+    }
+    return task;
+  }
+
  private:
   // Steps in which the same stages are active.
   struct Run {
@@ -89,6 +108,7 @@ class Pipeline {
   uint32_t lag_ = 0;
   uint32_t tasks_ = 0;
   std::array<Run, kRuns> runs_{};
+  Divisor step_width_;
 };
 
 }  // namespace crossdock

@@ -43,6 +43,26 @@ struct alignas(8) Visit {
   int32_t count;
 };
 
+// Rows after an expert's last, which are zeroed.
+struct Gap {
+  int32_t first;
+  int32_t rows;
+};
+
+// What an open plan has besides. Its host need not know how many tokens the other ranks have.
+struct Ledger {
+  // With a capacity, chunks are cut as for a batch of at least this size, and so alike on all ranks.
+  static constexpr int kLargeBatch = 16384;
+
+  RouteSummary* summary = nullptr;    // null: the plan is not open
+  uint32_t* first_entries = nullptr;  // [ranks + 1]: each owner's
+  Gap* gaps = nullptr;                // [local experts]
+  int32_t* entry_tokens = nullptr;    // [rows]: in which later tokens than have visits are searched for
+  int visited_tokens = 0;
+  bool has_gaps = false;
+  bool has_capacity = false;
+};
+
 struct Plan {
   Placement placement;
   int top_k;
@@ -50,12 +70,15 @@ struct Plan {
   Divisor per_token{static_cast<uint32_t>(top_k)};
   Choice* choices = nullptr;  // [tokens][top_k]
 
-  // Known once the ranks have exchanged their counts.
+  // Known once the ranks have exchanged their counts. With a capacity: a large batch, and the room there is.
   int most_tokens = 0;
   int rows = 0;
   Visit* visits = nullptr;     // [most_tokens][ranks]
   int32_t* entries = nullptr;  // [rows]: row numbers, by owner, then token, then top-k slot
-  uint8_t* slots = nullptr;    // [rows]: each row's top-k slot; only across hosts
+  uint8_t* slots = nullptr;    // [rows]: each row's top-k slot; only across hosts, or with a ledger
+  Ledger ledger{};
+
+  [[nodiscard]] constexpr bool is_open() const { return ledger.summary != nullptr; }
 
   // The indices that Route counts by: one per expert, then one per rank.
   [[nodiscard]] constexpr int keys() const { return placement.experts + placement.ranks; }
@@ -76,16 +99,35 @@ struct Prefixes {
   }
 };
 
+CROSSDOCK_SHARED_COLD inline Visit search_visit(const Ledger& ledger, int owner, int token) {
+  auto first_from = [&](int wanted) {
+    uint32_t low = ledger.first_entries[owner];
+    for (uint32_t high = ledger.first_entries[owner + 1]; low < high;) {
+      const uint32_t middle = low + ((high - low) / 2);
+      if (ledger.entry_tokens[middle] < wanted) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return static_cast<int32_t>(low);
+  };
+  const int32_t first = first_from(token);
+  return {first, first_from(token + 1) - first};
+}
+
 // Makes the batch's links the rows that some of `owner`'s tokens became, and calls `found(token, count)`
 // on one lane for each token.
-template <class Executor, class Found>
+template <bool kOpen, class Executor, class Found>
 CROSSDOCK_SHARED void recall_rows(Executor& ex, const Plan& plan, int owner, int first_token, int tokens,
                                   std::byte* rows, uint64_t row_bytes, Found found) {
   Batch& batch = ex.batch();
   for_lanes(ex, tokens * plan.top_k, [&](int link) {
     const int token = link / plan.per_token;
     const int ordinal = link % plan.per_token;
-    const Visit visit = plan.visits[(int64_t{first_token + token} * ex.ranks()) + owner];
+    const Visit visit = kOpen && first_token + token >= plan.ledger.visited_tokens
+                            ? search_visit(plan.ledger, owner, first_token + token)
+                            : plan.visits[(int64_t{first_token + token} * ex.ranks()) + owner];
     const uint32_t row = ordinal < visit.count ? plan.entries[visit.first + ordinal] : 0;
     batch.index[link] = static_cast<int32_t>(row);
     batch.link[link] = rows + (row * row_bytes);

@@ -5,10 +5,10 @@
 // always run, so one executor is enough and no number of them can deadlock.
 //
 // A job has `tasks()`, `run(executor, task)`, which returns false on failure, and
-// `for_each_result(context, visit)`.
+// `for_each_result(context, visit)`. An open job has `run_all` in place of `run`.
 #pragma once
 
-#include "algorithms/far_flags.h"
+#include "algorithms/open.h"
 
 namespace crossdock {
 
@@ -43,7 +43,7 @@ CROSSDOCK_SHARED bool all_have_started(Executor& ex) {
 // Returns false on failure.
 template <class Executor, class Job>
 CROSSDOCK_SHARED bool run_tasks(Executor& ex, const Job& job) {
-  const uint32_t tasks = job.tasks();
+  uint32_t tasks = job.tasks();
   uint32_t ticket = ex.claim();
   if (ticket == 0) {
     if constexpr (kIsFar<Job>) {
@@ -52,9 +52,15 @@ CROSSDOCK_SHARED bool run_tasks(Executor& ex, const Job& job) {
       announce(ex);
     }
   }
-  for (; ticket < tasks; ticket = ex.claim()) {
-    if (!job.run(ex, ticket)) {
+  if constexpr (kIsOpen<Job>) {
+    if (!job.run_all(ex, ticket, tasks)) {
       return false;
+    }
+  } else {
+    for (; ticket < tasks; ticket = ex.claim()) {
+      if (!job.run(ex, ticket)) {
+        return false;
+      }
     }
   }
   return ticket != tasks || agree(ex);

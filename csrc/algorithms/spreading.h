@@ -22,6 +22,9 @@ class Spreading {
 
     // For a ScaledDispatch. Its dots are [dot_pieces()][rows], to be summed over pieces.
     Scaling scaling{};
+
+    // For an open plan. With a quantizer, `row_bytes` is that of the rows, and a token is wider.
+    Scales scales{};
   };
 
   static uint32_t dot_pieces(const Geometry& geometry, const Plan& plan, uint64_t row_bytes) {
@@ -38,6 +41,7 @@ class Spreading {
     if (a_.scaling.dots != nullptr) {
       use(Span{reinterpret_cast<std::byte*>(a_.scaling.dots), floats * chunks_.pieces()});
     }
+    use(Span{a_.scales.of_rows, a_.scales.all_bytes});
   }
 
  protected:
@@ -57,12 +61,14 @@ class Spreading {
       : a_(arguments),
         labelled_(arguments.prefixes != nullptr),
         prefixes_(labelled_ ? *arguments.prefixes : Prefixes{}),
-        chunks_(chunks_for(geometry, a_.plan, a_.row_bytes)),
+        chunks_(chunks_for(geometry, a_.plan, a_.row_bytes, a_.scales.per_line)),
         aligned_(chunks_.aligned_with(a_.rows, a_.scaling.partners)) {}
 
-  static RowChunks chunks_for(const Geometry& geometry, const Plan& plan, uint64_t row_bytes) {
+  static RowChunks chunks_for(const Geometry& geometry, const Plan& plan, uint64_t row_bytes,
+                              uint32_t scales_per_line = 0) {
     const uint32_t lanes = geometry.atlas != nullptr ? geometry.atlas->most_lanes() : 1;
-    return {geometry, geometry.ring, plan, row_bytes, sizeof(Label), lanes};
+    return {
+        geometry, geometry.ring, plan, row_bytes, sizeof(Label), lanes, {.scales_per_line = scales_per_line}};
   }
 
   [[nodiscard]] CROSSDOCK_SHARED Label label_for(const Choice& choice, int position) const {
@@ -76,8 +82,59 @@ class Spreading {
             .entry = choice.entry + before[a_.plan.placement.experts + choice.rank]};
   }
 
+  // Puts this rank's first `tokens` of the chunk in a slot, with `copy(to, from, bytes)`.
+  template <bool kOpen, class Executor, class RowOf, class Copy>
+  CROSSDOCK_SHARED void load_tokens(Executor& ex, const RowChunk& chunk, int tokens, RowOf row_of,
+                                    Copy copy) const {
+    const uint64_t first = (chunk.first_token * a_.row_bytes) + chunk.column;
+    const Scales& scales = a_.scales;
+    if (!kOpen || scales.per_line == 0) {
+      if (tokens > 0) {
+        copy(row_of(0), a_.tokens + first, tokens * chunk.bytes);
+      }
+      return;
+    }
+    if (!scales.quantizer.is_on()) {
+      for_each_scale(ex, chunk, tokens, row_of, [&](int token, uint32_t byte, auto& unit) {
+        const std::byte* given =
+            scales.of_tokens + (uint64_t{scales.bytes} * (chunk.first_token + token)) + byte;
+        unit = *reinterpret_cast<const std::remove_reference_t<decltype(unit)>*>(given);
+      });
+    }
+    CROSSDOCK_NO_UNROLL
+    for (int token = 0; token < tokens; ++token) {
+      const uint64_t at = first + (token * a_.row_bytes);
+      if (scales.quantizer.is_on()) {
+        ex.quantize(row_of(token), row_of(token) + round_up(chunk.bytes, kVectorBytes),
+                    a_.tokens + (at * scales.quantizer.input_bytes()), chunk.bytes, scales.quantizer);
+      } else {
+        copy(row_of(token), a_.tokens + at, chunk.bytes);
+      }
+    }
+  }
+
+  // Calls `visit(token, byte, unit)` for the scales that follow each row in a slot. `byte` counts within all
+  // of the token's.
+  template <class Executor, class RowOf, class Visit>
+  CROSSDOCK_SHARED void for_each_scale(Executor& ex, const RowChunk& chunk, int tokens, RowOf row_of,
+                                       Visit visit) const {
+    const uint32_t first = chunk.piece * chunks_.scales_pitch();
+    const uint32_t bytes = clipped(first, chunks_.scales_pitch(), a_.scales.bytes);
+    a_.scales.with_unit([&](auto zero) {
+      using Unit = decltype(zero);
+      CROSSDOCK_NO_UNROLL
+      for (int token = 0; token < tokens; ++token) {
+        if (std::byte* row = row_of(token)) {
+          auto* units = reinterpret_cast<Unit*>(row + round_up(chunk.bytes, kVectorBytes));
+          for_lanes(ex, static_cast<int>(bytes / sizeof zero),
+                    [&](int i) { visit(token, first + (i * static_cast<uint32_t>(sizeof zero)), units[i]); });
+        }
+      }
+    });
+  }
+
   // What a reader can do before the chunk has arrived.
-  template <class Executor, class RowOf>
+  template <bool kOpen, class Executor, class RowOf>
   CROSSDOCK_SHARED void prepare_pull(Executor& ex, const RowChunk& chunk, int owner, RowOf row_of) const {
     Batch& batch = ex.batch();
     auto list = [&](int token, int count) {
@@ -87,13 +144,13 @@ class Spreading {
     if (labelled_) {
       for_lanes(ex, chunk.tokens, [&](int token) { list(token, 0); });
     } else {
-      recall_rows(ex, a_.plan, owner, chunk.first_token, chunk.tokens, a_.rows + chunk.column, a_.row_bytes,
-                  list);
+      recall_rows<kOpen>(ex, a_.plan, owner, chunk.first_token, chunk.tokens, a_.rows + chunk.column,
+                         a_.row_bytes, list);
     }
   }
 
   // Like recall_rows, from labels, which it also records in the plan.
-  template <bool kFar, class Executor, class LabelAt>
+  template <bool kFar, bool kOpen, class Executor, class LabelAt>
   CROSSDOCK_SHARED void learn_rows(Executor& ex, const RowChunk& chunk, int owner, LabelAt label_at) const {
     const Plan& plan = a_.plan;
     const int first_expert = plan.placement.first(ex.rank());
@@ -101,6 +158,7 @@ class Spreading {
     const uint32_t* before = prefixes_.before_owner + (owner * (experts + 1));
     Visit* visits = plan.visits + (int64_t{chunk.first_token} * ex.ranks()) + owner;
     const bool records = chunk.piece == 0;
+    const int visited = kOpen ? chunk.tokens_below(plan.ledger.visited_tokens) : chunk.tokens;
     Batch& batch = ex.batch();
 
     for_lanes(ex, chunk.tokens * plan.top_k, [&](int i) {
@@ -119,24 +177,30 @@ class Spreading {
         return;
       }
       batch.link[link] = a_.rows + (row * a_.row_bytes) + chunk.column;
+      if constexpr (kOpen) {
+        batch.index[link] = row;
+      }
       if (label.ordinal == 0) {
         batch.count[token] = label.siblings;
       }
       if (records) {
         plan.entries[entry] = row;
-        if constexpr (kFar) {
+        if constexpr (kOpen) {
+          plan.ledger.entry_tokens[entry] = chunk.first_token + token;
+        }
+        if constexpr (kFar || kOpen) {
           plan.slots[row] = static_cast<uint8_t>(i % plan.per_token);
         }
         if (a_.row_weights != nullptr) {
           a_.row_weights[row] = label.weight;
         }
-        if (label.ordinal == 0) {
+        if (label.ordinal == 0 && (!kOpen || token < visited)) {
           visits[token * ex.ranks()] = {entry, label.siblings};
         }
       }
     });
     ex.sync();
-    for_lanes(ex, records ? chunk.tokens : 0, [&](int token) {
+    for_lanes(ex, records ? visited : 0, [&](int token) {
       if (batch.count[token] == 0) {
         visits[token * ex.ranks()] = {};
       }
@@ -144,8 +208,11 @@ class Spreading {
   }
 
   // Moves the batch's rows.
-  template <bool kScaled, class Executor>
+  template <bool kScaled, bool kOpen, class Executor>
   CROSSDOCK_SHARED void spread(Executor& ex, const RowChunk& chunk) const {
+    if (kOpen && !kScaled && a_.scales.bytes > 0) {
+      spread_scales(ex, chunk);
+    }
     const Shape shape{chunk.tokens, a_.plan.top_k, chunk.bytes, aligned_};
     if constexpr (!kScaled) {
       ex.fan_out(shape);
@@ -155,6 +222,47 @@ class Spreading {
       scaling.dots += scaling.dots != nullptr ? uint64_t{chunk.piece} * a_.plan.rows : 0;
       ex.scale_and_dot(shape, scaling);
     }
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void spread_scales(Executor& ex, const RowChunk& chunk) const {
+    const Batch& batch = ex.batch();
+    auto wanted_row = [&](int token) { return batch.count[token] > 0 ? batch.row[token] : nullptr; };
+    for_each_scale(ex, chunk, chunk.tokens, wanted_row, [&](int token, uint32_t byte, auto unit) {
+      const int first = token * a_.plan.top_k;
+      CROSSDOCK_NO_UNROLL
+      for (int link = first; link < first + batch.count[token]; ++link) {
+        *reinterpret_cast<decltype(unit)*>(a_.scales.at(batch.index[link], byte)) = unit;
+      }
+    });
+  }
+
+  // An open pass zeroes each expert's padding, in all of its results.
+  [[nodiscard]] constexpr uint32_t chores(int rank, bool /*refused*/) const {
+    return a_.plan.ledger.has_gaps ? a_.plan.placement.count(rank) : 0;
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void do_chore(Executor& ex, uint32_t expert) const {
+    const Gap gap = a_.plan.ledger.gaps[expert];
+    if (gap.rows == 0) {
+      return;
+    }
+    ex.fill({a_.rows + (gap.first * a_.row_bytes), gap.rows * a_.row_bytes}, std::byte{0});
+    for_lanes(ex, gap.rows, [&](int i) {
+      const int row = gap.first + i;
+      if (a_.row_weights != nullptr) {
+        a_.row_weights[row] = 0;
+      }
+      for (uint64_t piece = 0; a_.scaling.dots != nullptr && piece < chunks_.pieces(); ++piece) {
+        a_.scaling.dots[(piece * a_.plan.rows) + row] = 0;
+      }
+      a_.scales.with_unit([&](auto zero) {
+        for (uint32_t byte = 0; byte < a_.scales.bytes; byte += sizeof zero) {
+          *reinterpret_cast<decltype(zero)*>(a_.scales.at(row, byte)) = zero;
+        }
+      });
+    });
   }
 
   Arguments a_;

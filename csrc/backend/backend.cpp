@@ -19,7 +19,8 @@ std::string fresh_key(const BoundedStore& store, const std::string& attempt, int
 // Every Backend that may still be alive. Never destroyed, because a process may exit in any order.
 struct Registry {
   std::mutex mutex;
-  std::vector<c10::weak_intrusive_ptr<Backend>> backends;
+  std::map<int64_t, c10::weak_intrusive_ptr<Backend>> backends;
+  int64_t next_id = 0;
 };
 
 Registry& registry() {
@@ -32,8 +33,17 @@ Registry& registry() {
 c10::intrusive_ptr<Backend> Backend::create(const Charter& charter) {
   auto backend = c10::make_intrusive<Backend>(charter);
   const std::scoped_lock lock(registry().mutex);
-  std::erase_if(registry().backends, [](const auto& weak) { return weak.expired(); });
-  registry().backends.emplace_back(backend);
+  std::erase_if(registry().backends, [](const auto& entry) { return entry.second.expired(); });
+  backend->id_ = registry().next_id++;
+  registry().backends.emplace(backend->id_, backend);
+  return backend;
+}
+
+c10::intrusive_ptr<Backend> Backend::with_id(int64_t id) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().backends.find(id);
+  auto backend = found != registry().backends.end() ? found->second.lock() : nullptr;
+  TORCH_CHECK(backend, "this crossdock group has been destroyed");
   return backend;
 }
 
@@ -41,7 +51,7 @@ void Backend::shut_down_all(bool abort) {
   std::vector<c10::intrusive_ptr<Backend>> alive;
   {
     const std::scoped_lock lock(registry().mutex);
-    for (const auto& weak : std::exchange(registry().backends, {})) {
+    for (const auto& [id, weak] : std::exchange(registry().backends, {})) {
       if (auto backend = weak.lock()) {
         alive.push_back(std::move(backend));
       }
@@ -192,6 +202,10 @@ void Backend::check() {
     queue->finish(options_->timeout);
   }
   check_usable();
+  // Only here, where every rank has waited for the same work, would all raise at the same call.
+  if (const auto engine = queues_.back()->engine()) {
+    engine->check_admission();
+  }
 }
 
 // A message that is on its way would be lost with its window.

@@ -30,6 +30,9 @@ class Backend : public c10d::Backend {
   // Use this, so that shut_down_all knows of it.
   static c10::intrusive_ptr<Backend> create(const Charter& charter);
   static void shut_down_all(bool abort);
+  // An operator takes no object, so it names its group by this number.
+  [[nodiscard]] int64_t id() const { return id_; }
+  static c10::intrusive_ptr<Backend> with_id(int64_t id);
 
   explicit Backend(const Charter& charter);
   ~Backend() override;
@@ -66,7 +69,8 @@ class Backend : public c10d::Backend {
   Traffic stats();
   // Where each rank is, with its `recent` last operations.
   std::string status(uint32_t recent);
-  uint32_t next_routing() { return routings_++; }
+  [[nodiscard]] uint32_t routings() const { return routings_; }
+  void count_routing() { ++routings_; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
@@ -138,6 +142,7 @@ class Backend : public c10d::Backend {
   // The CPU's, then CUDA's if the build has it.
   std::vector<std::unique_ptr<Queue>> queues_;
   pid_t process_;
+  int64_t id_ = 0;
   std::atomic<bool> closed_ = false;
   std::atomic<uint64_t> calls_ = 0;
   std::atomic<uint32_t> routings_ = 0;

@@ -2,8 +2,8 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "backend/dispatching.h"
 #include "backend/process_group.h"
-#include "backend/routing.h"
 #include "kernels/command_rate.h"
 #include "transport/survey.h"
 
@@ -71,6 +71,7 @@ void bind_backend(py::module_& module) {
       .def("perform_nocolor_split", [](Backend& /*backend*/, at::Device /*device*/) {})
       .def("reserve", &Backend::reserve, WithoutGil())
       .def("release", &Backend::release, WithoutGil())
+      .def_property_readonly("id", &Backend::id)
       .def("status", &Backend::status, WithoutGil())
       .def("check", &Backend::check, WithoutGil())
       .def(
@@ -95,24 +96,67 @@ void bind_backend(py::module_& module) {
 #endif
 }
 
-void bind_routing(py::module_& module) {
-  py::class_<Routing, std::shared_ptr<Routing>>(module, "Routing")
-      .def("combine", &Routing::combine, WithoutGil())
-      .def("dispatch_backward", &Routing::dispatch_backward, WithoutGil())
-      .def("combine_backward", &Routing::combine_backward, WithoutGil())
-      .def("belongs_to", &Routing::belongs_to);
+using Passed = std::tuple<at::Tensor, MaybeTensor, WorkPtr>;
 
+// A routing is its three tensors.
+Routing routing_of(const std::array<at::Tensor, 3>& tensors) {
+  return Routing({tensors[0], tensors[1], tensors[2]});
+}
+
+template <class... Arguments>
+auto pass(Routing::Results (Routing::*method)(Arguments...) const) {
+  return [method](const std::array<at::Tensor, 3>& routing, Arguments... arguments) {
+    const Routing::Results results = (routing_of(routing).*method)(arguments...);
+    return Passed(results.main, results.side, results.work);
+  };
+}
+
+Freight freight_of(const at::Tensor& x, const MaybeTensor& scales, uint8_t format, bool column_major) {
+  return {x, scales, {static_cast<ScaleFormat>(format), column_major}};
+}
+
+void bind_routing(py::module_& module) {
+  module.def("combine", pass(&Routing::combine), WithoutGil());
+  module.def("dispatch_backward", pass(&Routing::dispatch_backward), WithoutGil());
+  module.def("combine_backward", pass(&Routing::combine_backward), WithoutGil());
   module.def(
-      "dispatch",
-      [](const BackendPtr& backend, int experts, const at::Tensor& x, const at::Tensor& ids,
-         const Routing::MaybeTensor& weights, bool rows_need_grad, bool weights_need_grad) {
-        auto d = Routing::dispatch(backend, experts, x, ids, weights, {rows_need_grad, weights_need_grad});
-        return std::tuple(d.routing, d.rows, d.weights, d.offsets, d.counts);
+      "dispatch_again",
+      [](const std::array<at::Tensor, 3>& routing, const at::Tensor& x, const MaybeTensor& scales,
+         uint8_t format, bool column_major, bool async) {
+        return pass(&Routing::dispatch_again)(routing, freight_of(x, scales, format, column_major), async);
       },
       WithoutGil());
+  module.def(
+      "dispatch",
+      [](const at::Tensor& x, const MaybeTensor& weights, const at::Tensor& ids, const MaybeTensor& scales,
+         const MaybeTensor& replicas, const std::array<int64_t, 6>& experts, std::optional<int64_t> capacity,
+         int64_t align, bool apart, uint8_t format, bool column_major, bool rows_need_grad,
+         bool weights_need_grad, bool async, bool once, bool traced) {
+        const auto [group, ranks, count, held, seats, hash] = experts;
+        const Dispatched d =
+            dispatch({group, static_cast<int>(count), static_cast<int>(held), replicas,
+                      static_cast<int>(seats), static_cast<uint64_t>(hash)},
+                     freight_of(x, scales, format, column_major), ids, weights,
+                     {capacity, align, apart, rows_need_grad, weights_need_grad, async, once, traced});
+        return std::tuple(d.rows, d.scales, d.weights, d.offsets, d.counts, d.routing.header, d.routing.sent,
+                          d.routing.received, d.work);
+      },
+      WithoutGil());
+  module.def(
+      "sum",
+      [](const std::array<at::Tensor, 3>& routing, const at::Tensor& y, const MaybeTensor& weights,
+         const MaybeTensor& values, const std::vector<at::Tensor>& biases, const MaybeTensor& out) {
+        return pass(&Routing::sum)(routing, Kind::kCombine, 0, y, weights, values, {biases, out},
+                                   /*async=*/false);
+      },
+      WithoutGil());
+  module.def("origins",
+             [](const std::array<at::Tensor, 3>& routing) { return routing_of(routing).origins(); });
   module.def("first_expert",
              [](int experts, int ranks, int rank) { return Placement{experts, ranks}.first(rank); });
   module.attr("MAX_EXPERTS") = kMaxExperts;
+  module.attr("MAX_TOP_K") = kMaxTopK;
+  module.attr("HEADER_WORDS") = sizeof(Routing::Header) / sizeof(int64_t);
 }
 
 }  // namespace

@@ -1,54 +1,85 @@
 #include "backend/routing.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/sum.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-
-#include "backend/tensors.h"
 
 namespace crossdock {
 namespace {
 
-using MaybeTensor = Routing::MaybeTensor;
-
-MaybeTensor dense_if_any(const MaybeTensor& tensor) {
-  return tensor ? MaybeTensor(dense(*tensor)) : std::nullopt;
-}
-
-template <class T = std::byte>
-T* data_of(const MaybeTensor& tensor) {
-  return tensor ? static_cast<T*>(tensor->data_ptr()) : nullptr;
-}
+constexpr int64_t kHeaderWords = sizeof(Routing::Header) / sizeof(int64_t);
 
 uint64_t row_bytes(const at::Tensor& rows) { return rows.size(1) * rows.itemsize(); }
 
-uint8_t flag(bool set, uint8_t bit) { return set ? bit : 0; }
-
-void check_ids(const at::Tensor& ids, const at::Tensor& x) {
-  TORCH_CHECK_VALUE(x.dim() == 2, "x must have the shape [tokens, hidden], not ", x.sizes());
-  TORCH_CHECK_VALUE(ids.dim() == 2 && ids.size(0) == x.size(0), "topk_ids must have the shape [", x.size(0),
-                    ", k], with a row for each row of x, not ", ids.sizes());
-  TORCH_CHECK_TYPE(ids.scalar_type() == at::kInt || ids.scalar_type() == at::kLong,
-                   "topk_ids must be int32 or int64, not ", name(dtype_of(ids)));
-  TORCH_CHECK_VALUE(ids.device() == x.device(), "topk_ids must be on ", x.device(), ", like x, not ",
-                    ids.device());
-  TORCH_CHECK_VALUE(ids.size(1) >= 1 && ids.size(1) <= kMaxTopK, "topk_ids must have 1 to ", kMaxTopK,
-                    " columns, not ", ids.size(1));
-  TORCH_CHECK_VALUE(ids.numel() <= kMaxRoutedRows, "topk_ids has ", ids.numel(),
-                    " elements, and the limit is ", kMaxRoutedRows);
+Routing::Header header_in(const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(tensor.is_cpu() && tensor.scalar_type() == at::kLong && tensor.numel() == kHeaderWords,
+                    "this is not the header of a routing");
+  return *static_cast<const Routing::Header*>(dense(tensor).data_ptr());
 }
 
 }  // namespace
 
-Routing::Routing(c10::intrusive_ptr<Backend> backend, at::Device device, const Plan& plan)
-    : backend_(std::move(backend)), device_(device), plan_(plan) {}
+Routing::Routing(Tensors tensors)
+    : header_(header_in(tensors.header)),
+      backend_(Backend::with_id(header_.group)),
+      tensors_(std::move(tensors)) {}
+
+Routing::Routing(const Header& header, at::Device device)
+    : header_(header), backend_(Backend::with_id(header.group)) {
+  tensors_.sent =
+      at::empty(ledger_words() + (4 * header.tokens * header.top_k), at::dtype(at::kInt).device(device));
+}
+
+bool Routing::is_open() const { return header_.flags != 0; }
+
+// _operators.py has the sizes of the tensors too.
+int64_t Routing::ledger_words() const {
+  static_assert(sizeof(RouteSummary) <= 16 * sizeof(int32_t) && sizeof(Choice) == 4 * sizeof(int32_t));
+  return 4 * (4 + backend_->getSize() + ceil_div<int64_t>(header_.seats, backend_->getSize()));
+}
+
+void Routing::make_room(int64_t rows, int64_t most_tokens, int64_t visited_tokens) {
+  header_.rows = rows;
+  header_.most_tokens = most_tokens;
+  header_.visited_tokens = visited_tokens;
+  const int64_t visits = visited_tokens * backend_->getSize();
+  tensors_.received =
+      allocate((2 * visits) + ((is_open() ? 2 : 1) * rows) + ceil_div<int64_t>(rows, 4), at::kInt);
+  tensors_.header = at::empty(kHeaderWords, at::dtype(at::kLong).device(at::kCPU));
+  *static_cast<Header*>(tensors_.header.data_ptr()) = header_;
+}
+
+Plan Routing::plan() const {
+  const int ranks = backend_->getSize();
+  Plan plan{.placement = {static_cast<int>(header_.seats), ranks},
+            .top_k = static_cast<int>(header_.top_k),
+            .tokens = static_cast<int>(header_.tokens),
+            .most_tokens = static_cast<int>(header_.most_tokens),
+            .rows = static_cast<int>(header_.rows)};
+  auto* sent = data_of<int32_t>(tensors_.sent);
+  plan.choices = reinterpret_cast<Choice*>(sent + ledger_words());
+  if (is_open()) {
+    plan.ledger = {.summary = reinterpret_cast<RouteSummary*>(sent),
+                   .first_entries = reinterpret_cast<uint32_t*>(sent + 16),
+                   .gaps = reinterpret_cast<Gap*>(sent + 16 + ranks + 1),
+                   .visited_tokens = static_cast<int>(header_.visited_tokens),
+                   .has_gaps = (header_.flags & kPadded) != 0,
+                   .has_capacity = (header_.flags & kWithCapacity) != 0};
+  }
+  if (tensors_.received.defined()) {
+    plan.visits = data_of<Visit>(tensors_.received);
+    plan.entries = data_of<int32_t>(tensors_.received) + (2 * header_.visited_tokens * ranks);
+    plan.ledger.entry_tokens = plan.entries + plan.rows;
+    plan.slots = reinterpret_cast<uint8_t*>(plan.entries + ((is_open() ? 2 : 1) * header_.rows));
+  }
+  return plan;
+}
 
 void Routing::check_rows(const char* argument, const at::Tensor& tensor, int64_t rows) const {
   TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && tensor.dim() == 2 && tensor.size(0) == rows, argument,
                     " must be a dense matrix of ", rows, " rows, not ", tensor.sizes());
-  TORCH_CHECK_TYPE(is_row_dtype(dtype_of(tensor)), argument, " must be bfloat16, float16 or float32, not ",
-                   name(dtype_of(tensor)));
-  TORCH_CHECK_VALUE(tensor.device() == device_, argument, " must be on ", device_, ", like x, not ",
-                    tensor.device());
+  TORCH_CHECK_VALUE(tensor.device() == tensors_.sent.device(), argument, " must be on ",
+                    tensors_.sent.device(), ", like x, not ", tensor.device());
 }
 
 void Routing::check_weights(const char* argument, const MaybeTensor& weights, at::IntArrayRef sizes) const {
@@ -57,193 +88,170 @@ void Routing::check_weights(const char* argument, const MaybeTensor& weights, at
                       weights->sizes());
     TORCH_CHECK_TYPE(weights->scalar_type() == at::kFloat, argument, " must be floating point, not ",
                      name(dtype_of(*weights)));
-    TORCH_CHECK_VALUE(weights->device() == device_, argument, " must be on ", device_, ", like x, not ",
-                      weights->device());
+    TORCH_CHECK_VALUE(weights->device() == tensors_.sent.device(), argument, " must be on ",
+                      tensors_.sent.device(), ", like x, not ", weights->device());
   }
 }
 
 at::Tensor Routing::allocate(at::IntArrayRef sizes, at::ScalarType dtype) const {
-  return at::empty(sizes, at::TensorOptions(device_).dtype(dtype));
+  return at::empty(sizes, at::TensorOptions(tensors_.sent.device()).dtype(dtype));
 }
 
-void Routing::run(const char* title, const Body& body) const {
-  backend_->submit({title, c10d::OpType::UNKNOWN, device_, false, c10d::kUnsetTimeout, {}, {}}, body);
+WorkPtr Routing::run(const char* title, bool async, std::initializer_list<MaybeTensor> used,
+                     Body body) const {
+  const at::Device device = tensors_.sent.device();
+  Call call{title, c10d::OpType::UNKNOWN, device, async, c10d::kUnsetTimeout, {}, {}};
+  // A call keeps its inputs until it has ended.
+  if (async) {
+    call.inputs = {tensors_.sent, tensors_.received};
+    for (const MaybeTensor& tensor : used) {
+      if (tensor) {
+        call.inputs.push_back(*tensor);
+      }
+    }
+  }
+  WorkPtr work = backend_->submit(std::move(call), std::move(body));
   // The plan may be replayed on another stream than it was made on, and users cannot reach its tensors.
-  if (device_.is_cuda()) {
+  if (device.is_cuda() && !async) {
     const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
-    for (const at::Tensor* tensor : {&choices_, &visits_and_entries_}) {
-      cuda.recordDataPtrOnStream(tensor->storage().data_ptr(), cuda.getStream(device_));
+    for (const at::Tensor* tensor : {&tensors_.sent, &tensors_.received}) {
+      cuda.recordDataPtrOnStream(tensor->storage().data_ptr(), cuda.getStream(device));
     }
   }
+  return work;
 }
 
-Operation Routing::operation(Kind kind, const at::Tensor& rows, uint8_t flags) const {
-  return {.signature = {.kind = kind,
-                        .dtype = dtype_of(rows),
-                        .flags = flags,
-                        .elements = static_cast<uint64_t>(rows.size(1)),
-                        .experts = static_cast<uint16_t>(plan_.placement.experts),
-                        .top_k = static_cast<uint8_t>(plan_.top_k),
-                        .routing = number_},
-          .sent = {},
-          .received = {}};
+Signature Routing::signature(Kind kind, const at::Tensor& rows, uint8_t flags, uint64_t hash) const {
+  // Ranks may replay different graphs, or none, and then differ in their counts but not in a routing's age.
+  const bool by_age = (header_.flags & kWithCapacity) != 0;
+  const auto number = static_cast<uint32_t>(header_.number);
+  return {.kind = kind,
+          .dtype = dtype_of(rows),
+          .flags = static_cast<uint8_t>(flags | header_.flags),
+          .root = static_cast<uint16_t>(hash == 0 ? 0 : 1 + (hash % UINT16_MAX)),
+          .elements = static_cast<uint64_t>(rows.size(1)),
+          .experts = static_cast<uint16_t>(header_.seats),
+          .top_k = static_cast<uint8_t>(header_.top_k),
+          .routing = by_age ? backend_->routings() - number : number};
 }
 
-// Every rank has the same view of a bad id, so all raise, and the group carries on.
-void Routing::accept(const RouteSummary& summary, const Roster& roster) {
-  if (summary.bad_rank >= 0) {
-    const auto rank = static_cast<int>(summary.bad_rank);
-    throw roster.error(
-        text("topk_ids[", summary.bad_position / plan_.top_k, ", ", summary.bad_position % plan_.top_k,
-             "] is ", summary.bad_id, " on ", roster.describe({rank}), ", but an id is -1 or from 0 to ",
-             plan_.placement.experts - 1),
-        {rank});
-  }
-  plan_.most_tokens = static_cast<int>(summary.most_tokens);
-  plan_.rows = static_cast<int>(summary.rows);
+Routing::Results Routing::combine(const at::Tensor& y, const MaybeTensor& weights, bool needs_grad,
+                                  bool async) const {
+  return sum(Kind::kCombine, flag(needs_grad, kRowsNeedGrad), y, weights, std::nullopt, {}, async);
 }
 
-Routing::Dispatched Routing::dispatch(const c10::intrusive_ptr<Backend>& backend, int experts,
-                                      const at::Tensor& x, const at::Tensor& topk_ids,
-                                      const MaybeTensor& topk_weights, Needs needs) {
-  TORCH_CHECK_VALUE(experts >= 1 && experts <= kMaxExperts, "num_experts must be from 1 to ", kMaxExperts);
-  check_ids(topk_ids, x);
-  const Plan start{.placement = {experts, backend->getSize()},
-                   .top_k = static_cast<int>(topk_ids.size(1)),
-                   .tokens = static_cast<int>(x.size(0))};
-  Dispatched result;
-  result.routing = std::make_shared<Routing>(backend, x.device(), start);
-  Routing& self = *result.routing;
-  self.check_rows("x", x, x.size(0));
-  self.check_weights("topk_weights", topk_weights, topk_ids.sizes());
-  const at::Tensor tokens = dense(x);
-  const at::Tensor ids = dense(topk_ids);
-  const MaybeTensor weights = dense_if_any(topk_weights);
-  const uint8_t flags = flag(needs.rows, kRowsNeedGrad) | flag(needs.weights, kWeightsNeedGrad) |
-                        flag(weights.has_value(), kWeighted);
-
-  self.run("crossdock:dispatch", [&](Engine& engine) {
-    Plan& plan = self.plan_;
-    const Geometry& geometry = engine.geometry();
-    const int local = plan.placement.count(backend->getRank());
-    Prefixes prefixes = Prefixes::shaped_for(plan, static_cast<int>(geometry.executors));
-    const int64_t block_sums = int64_t{prefixes.blocks} * plan.keys();
-    const at::Tensor sums = self.allocate(block_sums + (int64_t{geometry.ranks()} * (local + 1)), at::kInt);
-    prefixes.before_block = data_of<uint32_t>(sums);
-    prefixes.before_owner = prefixes.before_block + block_sums;
-    self.choices_ = self.allocate(ids.numel() * int64_t{sizeof(Choice)}, at::kByte);
-    plan.choices = data_of<Choice>(self.choices_);
-    result.offsets = self.allocate(local, at::kInt);
-    result.counts = self.allocate(local, at::kInt);
-    self.number_ = backend->next_routing();
-    engine.run(self.operation(Kind::kRoute, x, flags),
-               route_job(geometry, {plan, prefixes, ids.data_ptr(), ids.scalar_type() == at::kLong,
-                                    data_of<int32_t>(result.offsets), data_of<int32_t>(result.counts)}));
-
-    const Roster& roster = engine.monitor().roster();
-    self.accept(engine.last_route(), roster);
-    try {
-      TORCH_CHECK(engine.last_route().rows <= kMaxRoutedRows, "it would receive ", engine.last_route().rows,
-                  " rows, and the limit is ", kMaxRoutedRows);
-      const int64_t visits = int64_t{plan.most_tokens} * geometry.ranks();
-      const int64_t slot_words = geometry.atlas != nullptr ? ceil_div(plan.rows, 4) : 0;
-      self.visits_and_entries_ = self.allocate((2 * visits) + plan.rows + slot_words, at::kInt);
-      plan.visits = data_of<Visit>(self.visits_and_entries_);
-      plan.entries = data_of<int32_t>(self.visits_and_entries_) + (2 * visits);
-      plan.slots = reinterpret_cast<uint8_t*>(plan.entries + plan.rows);
-      result.rows = self.allocate({plan.rows, x.size(1)}, x.scalar_type());
-      result.weights = weights ? MaybeTensor(self.allocate(plan.rows, at::kFloat)) : std::nullopt;
-    } catch (const c10::Error& error) {
-      // The other ranks are already sending.
-      engine.monitor().fail(roster.error(
-          text("dispatch failed on ", roster.describe({roster.rank}), ": ", error.msg()), {roster.rank}));
-      throw;
-    }
-    engine.run(self.operation(Kind::kDispatch, x, flags),
-               dispatch_job(geometry, {.plan = plan,
-                                       .row_bytes = row_bytes(x),
-                                       .tokens = data_of(tokens),
-                                       .rows = data_of(result.rows),
-                                       .prefixes = &prefixes,
-                                       .token_weights = data_of<float>(weights),
-                                       .row_weights = data_of<float>(result.weights)}));
-  });
-  return result;
+Routing::Results Routing::dispatch_backward(const at::Tensor& rows, const MaybeTensor& weights,
+                                            bool async) const {
+  return sum(Kind::kDispatchBackward, 0, rows, std::nullopt, weights, {}, async);
 }
 
-at::Tensor Routing::combine(const at::Tensor& y, const MaybeTensor& weights, bool needs_grad) const {
-  check_rows("y", y, plan_.rows);
-  check_weights("weights", weights, plan_.rows);
+Routing::Results Routing::sum(Kind kind, uint8_t flags, const at::Tensor& y, const MaybeTensor& weights,
+                              const MaybeTensor& values, const Ends& ends, bool async) const {
+  const bool forward = kind == Kind::kCombine;
+  check_rows(forward ? "y" : "the gradient of routed.x", y, header_.rows);
+  check_row_dtype(forward ? "y" : "the gradient of routed.x", y);
+  check_weights("weights", weights, header_.rows);
+  check_weights(forward ? "weights" : "the gradient of routed.weights", values, header_.rows);
   const at::Tensor rows = dense(y);
   const MaybeTensor row_weights = dense_if_any(weights);
-  at::Tensor out = allocate({plan_.tokens, y.size(1)}, y.scalar_type());
-  run("crossdock:combine", [&](Engine& engine) {
-    const uint8_t flags = flag(needs_grad, kRowsNeedGrad) | flag(weights.has_value(), kWeighted);
-    engine.run(operation(Kind::kCombine, y, flags),
-               combine_job(engine.geometry(), {.plan = plan_,
-                                               .dtype = dtype_of(y),
-                                               .row_bytes = row_bytes(y),
-                                               .rows = data_of(rows),
-                                               .tokens = data_of(out),
-                                               .weights = data_of<float>(row_weights)}));
-  });
-  return out;
-}
-
-std::pair<MaybeTensor, MaybeTensor> Routing::dispatch_backward(const MaybeTensor& rows,
-                                                               const MaybeTensor& weights) const {
-  // Where only the weights need a gradient, rows of no width carry it.
-  const at::Tensor from = rows ? dense(*rows) : allocate({plan_.rows, 0}, at::kFloat);
-  check_rows("the gradient of routed.x", from, plan_.rows);
-  check_weights("the gradient of routed.weights", weights, plan_.rows);
-  const MaybeTensor values = dense_if_any(weights);
-  const at::Tensor tokens = allocate({plan_.tokens, from.size(1)}, from.scalar_type());
+  const MaybeTensor row_values = dense_if_any(values);
+  const at::Tensor out = ends.out ? *ends.out : allocate({header_.tokens, y.size(1)}, y.scalar_type());
   const MaybeTensor slots =
-      weights ? MaybeTensor(allocate({plan_.tokens, plan_.top_k}, at::kFloat)) : std::nullopt;
-  run("crossdock:dispatch_backward", [&](Engine& engine) {
-    engine.run(operation(Kind::kDispatchBackward, from, flag(weights.has_value(), kWeightsNeedGrad)),
-               combine_job(engine.geometry(), {.plan = plan_,
-                                               .dtype = dtype_of(from),
-                                               .row_bytes = row_bytes(from),
-                                               .rows = data_of(from),
-                                               .tokens = data_of(tokens),
-                                               .returns_values = weights.has_value(),
-                                               .row_values = data_of<float>(values),
-                                               .slot_values = data_of<float>(slots)}));
-  });
-  return {rows ? MaybeTensor(tokens) : std::nullopt, slots};
+      values ? MaybeTensor(allocate({header_.tokens, header_.top_k}, at::kFloat)) : std::nullopt;
+  auto check_end = [&](const char* argument, const at::Tensor& tensor) {
+    check_rows(argument, tensor, header_.tokens);
+    TORCH_CHECK_VALUE(tensor.size(1) == y.size(1) && tensor.dtype() == y.dtype(), argument,
+                      " must have the width and dtype of the rows");
+  };
+  check_end("out", out);
+  TORCH_CHECK_VALUE(is_dense(out), "out must be contiguous");
+  TORCH_CHECK_VALUE(ends.biases.size() <= (is_open() ? 2 : 0), "there are too many biases");
+  std::array<MaybeTensor, 2> biases;
+  for (size_t i = 0; i < ends.biases.size(); ++i) {
+    check_end("a bias", ends.biases[i]);
+    biases[i] = dense(ends.biases[i]);
+  }
+  flags |= flag(weights.has_value(), kWeighted) | flag(values.has_value(), kWeightsNeedGrad);
+  const Signature mark = signature(kind, y, flags, ends.biases.size());
+  const Summing::Arguments arguments{.plan = plan(),
+                                     .dtype = dtype_of(y),
+                                     .row_bytes = row_bytes(y),
+                                     .rows = data_of(rows),
+                                     .tokens = data_of(out),
+                                     .weights = data_of<float>(row_weights),
+                                     .returns_values = values.has_value(),
+                                     .row_values = data_of<float>(row_values),
+                                     .slot_values = data_of<float>(slots),
+                                     .bias_count = static_cast<int>(ends.biases.size()),
+                                     .biases = {data_of(biases[0]), data_of(biases[1])}};
+  return {out, slots,
+          run(forward ? "crossdock:combine" : "crossdock:dispatch_backward", async,
+              {rows, row_weights, row_values, biases[0], biases[1], out, slots},
+              [=](Engine& engine) { engine.run({mark}, combine_job(engine.geometry(), arguments)); })};
 }
 
-std::pair<at::Tensor, MaybeTensor> Routing::combine_backward(const at::Tensor& gradient,
-                                                             const MaybeTensor& weights,
-                                                             const MaybeTensor& y) const {
-  check_rows("the gradient of combine's result", gradient, plan_.tokens);
-  check_weights("weights", weights, plan_.rows);
+std::array<at::Tensor, 4> Routing::origins() const {
+  TORCH_CHECK_VALUE(is_open(), "this routing has not kept its rows' origins");
+  const Plan parts = plan();
+  auto view = [](const at::Tensor& whole, const void* first, int64_t words) {
+    return whole.narrow(0, static_cast<const int32_t*>(first) - data_of<int32_t>(whole), words);
+  };
+  const at::Tensor& received = tensors_.received;
+  return {view(tensors_.sent, parts.ledger.first_entries, parts.placement.ranks + 1),
+          view(received, parts.entries, parts.rows), view(received, parts.ledger.entry_tokens, parts.rows),
+          view(received, parts.slots, ceil_div(parts.rows, 4)).view(at::kByte).narrow(0, 0, parts.rows)};
+}
+
+Routing::Results Routing::combine_backward(const at::Tensor& gradient, const MaybeTensor& weights,
+                                           const MaybeTensor& y, bool async) const {
+  check_rows("the gradient of combine's result", gradient, header_.tokens);
+  check_row_dtype("the gradient of combine's result", gradient);
+  check_weights("weights", weights, header_.rows);
   const at::Tensor tokens = dense(gradient);
   const MaybeTensor row_weights = dense_if_any(weights);
   const MaybeTensor partners = dense_if_any(y);
-  const at::Tensor rows = allocate({plan_.rows, gradient.size(1)}, gradient.scalar_type());
+  const at::Tensor rows = allocate({header_.rows, gradient.size(1)}, gradient.scalar_type());
   TORCH_CHECK_VALUE(!y || (weights && y->sizes() == rows.sizes() && y->options().type_equal(rows.options())),
                     "y does not match the gradient of combine's result");
-  MaybeTensor dots;
-  run("crossdock:combine_backward", [&](Engine& engine) {
-    const uint64_t bytes = row_bytes(gradient);
-    if (y) {
-      dots = allocate({Spreading::dot_pieces(engine.geometry(), plan_, bytes), plan_.rows}, at::kFloat);
+  const MaybeTensor dots = y ? MaybeTensor(allocate(header_.rows, at::kFloat)) : std::nullopt;
+  const uint64_t bytes = row_bytes(gradient);
+  Spreading::Arguments arguments{.plan = plan(),
+                                 .row_bytes = bytes,
+                                 .tokens = data_of(tokens),
+                                 .rows = data_of(rows),
+                                 .scaling = {dtype_of(gradient), data_of<float>(row_weights),
+                                             data_of(partners), bytes, data_of<float>(dots)}};
+  auto body = [arguments, dots, mark = signature(Kind::kCombineBackward, gradient, 0),
+               scaled = weights.has_value()](Engine& engine) mutable {
+    at::Tensor of_pieces;
+    if (const int64_t pieces = Spreading::dot_pieces(engine.geometry(), arguments.plan, arguments.row_bytes);
+        dots && pieces > 1) {
+      of_pieces = at::empty({pieces, arguments.plan.rows}, dots->options());
+      arguments.scaling.dots = data_of<float>(of_pieces);
     }
-    const Spreading::Arguments arguments{.plan = plan_,
-                                         .row_bytes = bytes,
-                                         .tokens = data_of(tokens),
-                                         .rows = data_of(rows),
-                                         .scaling = {dtype_of(gradient), data_of<float>(row_weights),
-                                                     data_of(partners), bytes, data_of<float>(dots)}};
-    engine.run(operation(Kind::kCombineBackward, gradient, 0),
-               dispatch_job(engine.geometry(), arguments, weights.has_value()));
-  });
-  if (dots) {
-    dots = dots->size(0) == 1 ? dots->squeeze(0) : dots->sum(0);
-  }
-  return {rows, dots};
+    engine.run({mark}, dispatch_job(engine.geometry(), arguments, scaled));
+    if (at::Tensor total = dots.value_or(at::Tensor()); of_pieces.defined()) {
+      at::sum_out(total, of_pieces, 0);
+    }
+  };
+  return {rows, dots,
+          run("crossdock:combine_backward", async, {tokens, row_weights, partners, rows, dots}, body)};
+}
+
+Routing::Results Routing::dispatch_again(Freight freight, bool async) const {
+  check_rows("x", freight.tokens, header_.tokens);
+  TORCH_CHECK_VALUE(is_open() || !freight.has_scales(), "this routing was made without scales");
+  freight.allocate(header_.rows, header_.rows_per_expert);
+  const Signature mark = signature(Kind::kDispatch, freight.tokens, 0, freight.hash() + 1);
+  const Spreading::Arguments arguments{.plan = plan(),
+                                       .row_bytes = freight.row_bytes(),
+                                       .tokens = data_of(freight.tokens),
+                                       .rows = data_of(freight.rows),
+                                       .scales = freight.scales()};
+  return {freight.rows, freight.row_scales,
+          run("crossdock:dispatch", async,
+              {freight.tokens, freight.token_scales(), freight.rows, freight.row_scales},
+              [=](Engine& engine) { engine.run({mark}, dispatch_job(engine.geometry(), arguments)); })};
 }
 
 }  // namespace crossdock

@@ -50,13 +50,17 @@ enum class ReduceOp : uint8_t { kNone, kSum, kAverage, kProduct, kMin, kMax, kAn
 inline constexpr uint8_t kRowsNeedGrad = 1;
 inline constexpr uint8_t kWeightsNeedGrad = 2;
 inline constexpr uint8_t kWeighted = 4;
+inline constexpr uint8_t kWithCapacity = 8;
+inline constexpr uint8_t kPadded = 16;
+inline constexpr uint8_t kWithScales = 32;
+inline constexpr uint8_t kTraced = 64;
 
 struct Signature {
   Kind kind = Kind::kBarrier;
   DType dtype = DType::kOther;
   ReduceOp op = ReduceOp::kNone;
   uint8_t flags = 0;
-  uint16_t root = 0;
+  uint16_t root = 0;      // or a hash of a dispatch's placement and the form of its scales
   uint64_t elements = 0;  // of the whole collective, or of one row
   uint16_t experts = 0;   // or how many tensors a collective has packed
   uint8_t top_k = 0;

@@ -4,12 +4,21 @@
 #include <array>
 
 #include "core/limits.h"
-#include "core/roster.h"
+#include "core/route_summary.h"
 #include "core/signature.h"
 
 namespace crossdock {
 
-enum class Cause : uint32_t { kNone, kAborted, kMismatch, kDeparted, kTimeout, kOverlap, kInterrupted };
+enum class Cause : uint32_t {
+  kNone,
+  kAborted,
+  kMismatch,
+  kDeparted,
+  kTimeout,
+  kOverlap,
+  kInterrupted,
+  kRefused
+};
 
 // The send or recv that gave up.
 struct Mail {
@@ -33,15 +42,6 @@ struct Fault {
   Fingerprint expected;
   Fingerprint found;
   std::array<bool, kMaxRanks> absent;  // ranks that had not started the operation
-};
-
-// What the host needs from a routing plan in order to allocate its results.
-struct RouteSummary {
-  int64_t rows;
-  int64_t most_tokens;
-  int64_t bad_rank;  // the first rank with an id out of range, or -1
-  int64_t bad_position;
-  int64_t bad_id;
 };
 
 // A long wait. Each word is written on its own, by any executor, so they may be of different waits.
@@ -69,6 +69,8 @@ struct Status {
   uint64_t reported;  // the last launch that the host waited for; a flag for `route`
   Fault fault;
   RouteSummary route;
+  uint32_t refused;  // a flag for `refusal`, which the host clears
+  RouteSummary refusal;
   Stall stall;
 };
 

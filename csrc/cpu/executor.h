@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #include "algorithms/direct.h"
@@ -96,6 +97,13 @@ class Executor : public ExecutorBase {
       }
     }
   }
+
+  static void quantize(std::byte* to, std::byte* scales, const std::byte* from, uint32_t channels,
+                       Quantizer quantizer) {
+    cpu::quantize(to, scales, from, channels, quantizer);
+  }
+
+  static void fill(Span span, std::byte byte) { std::fill_n(span.data, span.bytes, byte); }
 
   void reduce_scratch(std::byte* to, int count, uint32_t pitch, uint32_t bytes, Reduction reduction) {
     for (int i = 0; i < count; ++i) {

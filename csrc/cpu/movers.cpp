@@ -72,7 +72,34 @@ CROSSDOCK_VECTORISED float dot_as(const Value* a, const Value* b, size_t element
   return sums[0];
 }
 
+template <class Value>
+CROSSDOCK_VECTORISED void quantize_as(Float8E4M3* to, std::byte* scales, const Value* from, size_t channels,
+                                      ScaleFormat format) {
+  alignas(64) std::array<float, kBlockChannels> values;
+  for (size_t first = 0; first < channels; first += kBlockChannels) {
+    const size_t count = lesser<size_t>(kBlockChannels, channels - first);
+    int32_t largest = 0;
+    for (size_t i = 0; i < count; ++i) {
+      values[i] = Element<Value>::widen(from[first + i]);
+      largest = greater(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+    }
+    const BlockScale scale(largest, format);
+    scale.store(scales, first / kBlockChannels);
+    for (size_t i = 0; i < count; ++i) {
+      to[first + i] = Element<Float8E4M3>::narrow(values[i] * scale.inverse);
+    }
+  }
+}
+
 }  // namespace
+
+void quantize(std::byte* to, std::byte* scales, const std::byte* from, size_t channels, Quantizer quantizer) {
+  with_row_summer(quantizer.dtype, [&](auto reducer) {
+    using Value = typename decltype(reducer)::Value;
+    quantize_as(reinterpret_cast<Float8E4M3*>(to), scales, reinterpret_cast<const Value*>(from), channels,
+                quantizer.format);
+  });
+}
 
 void stream(std::byte* to, const std::byte* from, size_t bytes) {
   size_t done = 0;

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "algorithms/reduction.h"
+#include "algorithms/scales.h"
 
 namespace crossdock::cpu {
 
@@ -15,6 +16,9 @@ void finish_streaming();
 // `to` may be one of the inputs. With no inputs it is zeroed. `weights` is per input, or null.
 void reduce(std::byte* to, std::span<std::byte* const> inputs, const float* weights, size_t bytes,
             Reduction reduction);
+
+// To e4m3, with a scale for each block of channels.
+void quantize(std::byte* to, std::byte* scales, const std::byte* from, size_t channels, Quantizer quantizer);
 
 float dot(const std::byte* a, const std::byte* b, size_t bytes, DType dtype);
 

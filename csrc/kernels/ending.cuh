@@ -1,10 +1,15 @@
 #pragma once
 
-#include "algorithms/operation.h"
+#include "algorithms/open.h"
 #include "core/atomics.h"
 #include "kernels/ptx.cuh"
 
 namespace crossdock::gpu {
+
+template <class Algorithm>
+inline constexpr bool kCounts = false;
+template <class Router, class Pass>
+inline constexpr bool kCounts<Routed<Router, Pass>> = true;
 
 // What a failed kernel does last, with every thread of a block. A host thread watches `status`.
 template <class Algorithm>
@@ -18,6 +23,9 @@ __device__ __noinline__ void end_in_failure(const Context& context, const Algori
         span.data[at] = std::byte{0xff};
       }
     });
+    if constexpr (kCounts<Algorithm>) {
+      job.for_each_count(context, [](int32_t& count) { count = 0; });
+    }
   } else if (context.ending == Ending::kHold && threadIdx.x == 0) {
     store_flag(status.holding, 1);
     for (const uint64_t since = ptx::nanoseconds(); ptx::nanoseconds() - since < kLongestHoldNanoseconds;) {

@@ -172,7 +172,8 @@ void Engine::run(const Operation& operation, const Job& job) {
   const bool captured = (host_waits || port != nullptr) && capture_of(stream_) != 0;
   if (host_waits && captured) {
     throw std::runtime_error(
-        "dispatch cannot be captured in a CUDA graph, because it reads back its number of rows");
+        "dispatch cannot be captured in a CUDA graph without capacity=, because it reads back its number of "
+        "rows");
   }
   Context context = context_for(operation, host_waits ? Ending::kReport : ending_);
   Span* table = tables_.get();

@@ -25,6 +25,21 @@ __device__ __forceinline__ void copy(Stage& stage, std::byte* to, const std::byt
   Stage::sync();
 }
 
+__device__ __forceinline__ void fill(Span span, std::byte byte) {
+  const uint64_t head = lesser<uint64_t>(span.bytes, -reinterpret_cast<uintptr_t>(span.data) % kVector);
+  const uint64_t tail = head + round_down(span.bytes - head, kVector);
+  const uint32_t word = static_cast<uint32_t>(byte) * 0x01010101U;
+  Stage::sync();
+  for (uint64_t at = head + (Stage::lane() * kVector); at < tail; at += kTeamThreads * kVector) {
+    ptx::store(span.data + at, {word, word, word, word}, write_policy(Place::kTensor));
+  }
+  const auto lane = static_cast<uint64_t>(Stage::lane());
+  if (const uint64_t edge = lane < head ? lane : tail + lane - head; edge < span.bytes) {
+    span.data[edge] = byte;
+  }
+  Stage::sync();
+}
+
 // Stages the rows that have links, from a ring, and returns their pitch.
 __device__ __forceinline__ uint32_t stage_rows(Stage& stage, Shape shape) {
   const Batch& batch = stage.memory().batch;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/executor_base.cuh"
+#include "kernels/quantizer.cuh"
 #include "kernels/reducers.cuh"
 #include "kernels/spreaders.cuh"
 
@@ -89,6 +90,13 @@ class Team : public KernelExecutor {
     with_row_summer(scaling.dtype,
                     [&](auto reducer) { gpu::scale_and_dot<decltype(reducer)>(stage_, shape, scaling); });
   }
+
+  __device__ __forceinline__ void quantize(std::byte* to, std::byte* scales, const std::byte* from,
+                                           uint32_t channels, Quantizer quantizer) {
+    gpu::quantize(stage_, to, scales, from, channels, quantizer);
+  }
+
+  __device__ __forceinline__ static void fill(Span span, std::byte byte) { gpu::fill(span, byte); }
 
   __device__ void finish() {
     stage_.finish();

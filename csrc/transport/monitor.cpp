@@ -77,7 +77,7 @@ Error Monitor::failure() {
       const int gateway = atlas.gateway(rank, atlas.host_of(roster().rank));
       fault.absent[rank] = fault.absent[rank] && (gateway == rank || !fault.absent[gateway]);
     }
-    fail(explain(fault, roster()));
+    fail(fault.cause == Cause::kRefused ? status_.refusal.refusal(roster()) : explain(fault, roster()));
   }
   return mesh_.alarm().raise(Error("crossdock: an operation failed"));
 }

@@ -1,79 +1,39 @@
-"""Dispatch and combine, with their gradients."""
+"""Dispatch and combine, as users call them."""
 
+import copy
 import operator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from crossdock import _native
-from crossdock._group import backend_of
+from crossdock import _native, _operators
+from crossdock._group import backend_beside
+from crossdock._operators import Dispatched, Experts, ScaleFormat, is_watched
+from crossdock._overlap import Pending, tie
+from crossdock._placement import Placement, seat
+from crossdock._routed import Form, Routed
 
-
-@dataclass(eq=False, slots=True)
-class Routed:
-    """The rows that this rank's experts must process, ordered by expert, source rank, token and slot."""
-
-    x: Tensor
-    weights: Tensor | None
-    offsets: Tensor
-    counts: Tensor
-    _routing: _native.Routing = field(repr=False)
-    # An empty output of dispatch that combine takes as an input, so that both backward passes run
-    # even on a rank whose y does not depend on its rows.
-    _link: Tensor | None = field(repr=False)
-
-
-class _Dispatch(torch.autograd.Function):
-    """Ties results that dispatch has already computed to its inputs."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, topk_weights: Tensor | None, routed: Routed
-    ) -> tuple[Tensor | None, ...]:
-        ctx.routing = routed._routing
-        unneeded = zip((routed.x, routed.weights), ctx.needs_input_grad, strict=False)
-        ctx.mark_non_differentiable(*(out for out, needed in unneeded if out is not None and not needed))
-        # Zeros stand in for an unused output, but only where they must travel.
-        ctx.set_materialize_grads(False)
-        ctx.rows = routed.x.shape, routed.x.dtype, routed.x.device
-        return routed.x, routed.weights, x.new_empty(0)
-
-    @staticmethod
-    @once_differentiable
-    def backward(
-        ctx: Any, rows: Tensor | None, weights: Tensor | None, _link: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        shape, dtype, device = ctx.rows
-        if ctx.needs_input_grad[0] and rows is None:
-            rows = torch.zeros(shape, dtype=dtype, device=device)
-        if ctx.needs_input_grad[1] and weights is None:
-            weights = torch.zeros(shape[0], dtype=torch.float32, device=device)
-        return *ctx.routing.dispatch_backward(rows, weights), None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, y: Tensor, weights: Tensor | None, _link: Tensor | None, routing: _native.Routing
-    ) -> Tensor:
-        ctx.routing = routing
-        ctx.save_for_backward(weights, y if ctx.needs_input_grad[1] else None)
-        return routing.combine(y, weights, True)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.routing.combine_backward(gradient, *ctx.saved_tensors), None, None
+Tokens = Tensor | tuple[Tensor, Tensor]
+SCALE_FORMATS = {format.name.lower(): int(format) for format in ScaleFormat if format != ScaleFormat.GIVEN}
+NOT_QUANTIZED = int(ScaleFormat.GIVEN)
 
 
 def _tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     return value
+
+
+def _whole(name: str, value: Any) -> int:
+    if isinstance(value, int | torch.SymInt):
+        return value  # type: ignore[return-value]
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}") from None
 
 
 def _as_float32(name: str, weights: Tensor | None) -> Tensor | None:
@@ -86,53 +46,206 @@ def _needs_grad(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
+def _scale_format(quantize: str | None, scale_format: str) -> int:
+    if quantize is not None and str(quantize).strip().lower() != "fp8":
+        raise ValueError(f"quantize must be 'fp8' or None, not {quantize!r}")
+    name = str(scale_format).strip().lower()
+    if name not in SCALE_FORMATS:
+        raise ValueError(f"scale_format must be one of {', '.join(SCALE_FORMATS)}, not {scale_format!r}")
+    if quantize is None and name != "float32":
+        raise ValueError("scale_format is for quantize='fp8'")
+    return NOT_QUANTIZED if quantize is None else SCALE_FORMATS[name]
+
+
+def _conclude(finish: Callable[[], Any], work: dist.Work | None, async_op: bool) -> Any:
+    return Pending(finish, work) if async_op else finish()
+
+
+def _dispatch_by_cheapest_way(
+    inputs: Sequence[Any], needs_grad: bool, async_op: bool
+) -> tuple[Callable[[], Sequence[Any]], dist.Work | None]:
+    """What gives the operator's results once the Work, if there is one, has ended."""
+    if is_watched(inputs[0]) or (needs_grad and not async_op):
+        results = torch.ops.crossdock.dispatch(*inputs)
+        return lambda: results, None
+    *native, work = _operators.start_dispatch(inputs, bool(async_op))
+    results = _operators.as_outputs(inputs, native, with_empties=needs_grad)
+    if needs_grad:
+        return tie(
+            inputs, None, results, _operators.keep_for_dispatch, _operators.gradients_of_dispatch
+        ), work
+    return lambda: results, work
+
+
 class ExpertParallel:
     """Sends tokens to the ranks that hold their experts, and brings the results back.
 
-    Experts lie in consecutive blocks; the first `num_experts % ranks` ranks hold one more. Every rank
-    of the group must make the same calls in the same order, backward passes included.
+    Every rank of the group must make the same calls in the same order, backward passes included.
     """
 
-    def __init__(self, num_experts: int, group: dist.ProcessGroup | None = None) -> None:
-        try:
-            self.num_experts = operator.index(num_experts)
-        except TypeError:
-            raise TypeError(f"num_experts must be an int, not {type(num_experts).__name__}") from None
+    local_experts: Sequence[int]
+
+    def __init__(
+        self, num_experts: int, group: dist.ProcessGroup | None = None, *, placement: Placement | None = None
+    ) -> None:
+        self.num_experts = _whole("num_experts", num_experts)
         if not 1 <= self.num_experts <= _native.MAX_EXPERTS:
             raise ValueError(f"num_experts must be from 1 to {_native.MAX_EXPERTS}, not {num_experts}")
         self.group = group
-        self._backend = backend_of(group)
-        rank, ranks = self._backend.rank(), self._backend.size()
-        self.local_experts = range(
-            *(_native.first_expert(self.num_experts, ranks, r) for r in (rank, rank + 1))
-        )
+        self._backend = backend_beside(group)
+        self.place(placement)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ExpertParallel":
-        """It holds no state of its own, so a copy of a model can share it."""
-        return self
+        """A copy of a model shares the group."""
+        return copy.copy(self)
 
-    def dispatch(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor | None = None) -> Routed:
-        """Takes x as [tokens, hidden], and ids and weights as [tokens, k]. An id of -1 selects nothing."""
-        weights = _as_float32("topk_weights", topk_weights)
-        needs = _needs_grad(_tensor("x", x)), _needs_grad(weights)
-        routing, rows, row_weights, offsets, counts = _native.dispatch(
-            self._backend, self.num_experts, x, _tensor("topk_ids", topk_ids), weights, *needs
+    def place(self, placement: Placement | None) -> None:
+        """Gives each expert's rank in the group, or its ranks, for later dispatches. It moves no weights.
+
+        With None they lie in consecutive blocks, and the first `num_experts % ranks` ranks hold one more.
+        """
+        rank, ranks = self._backend.rank(), self._backend.size()
+        if placement is None:
+            self.local_experts = range(
+                *(_native.first_expert(self.num_experts, ranks, r) for r in (rank, rank + 1))
+            )
+            seats, mark, self._replicas = self.num_experts, 0, {}
+        else:
+            seating = seat(placement, self.num_experts, ranks)
+            self.local_experts, seats, mark = seating.experts_of_rank[rank], seating.seats, seating.hash
+            table = torch.tensor(seating.replicas, dtype=torch.int32, device="cpu")
+            self._replicas = {table.device: table}
+        self._experts = Experts(
+            self._backend.id, ranks, self.num_experts, len(self.local_experts), seats, mark
         )
-        routed = Routed(rows, row_weights, offsets, counts, routing, None)
-        if any(needs):
-            routed.x, routed.weights, routed._link = _Dispatch.apply(x, weights, routed)
-        if topk_weights is not None and routed.weights is not None and weights is not topk_weights:
-            routed.weights = routed.weights.to(topk_weights.dtype)
-        return routed
 
-    def combine(self, y: Tensor, routed: Routed, *, weights: Tensor | None) -> Tensor:
+    def _replicas_on(self, device: torch.device) -> Tensor | None:
+        if self._replicas and device not in self._replicas:
+            self._replicas[device] = self._replicas[torch.device("cpu")].to(device)
+        return self._replicas.get(device)
+
+    def max_rows(self, max_tokens: int, top_k: int, *, align: int = 1, per_expert: bool = False) -> int:
+        """A capacity that always suffices, if no rank has more tokens and no token names an expert twice."""
+        if min(_whole("max_tokens", max_tokens) + 1, _whole("top_k", top_k), _whole("align", align)) < 1:
+            raise ValueError("max_tokens must be 0 or more, and top_k and align 1 or more")
+        held = 1 if per_expert else self._experts.held
+        return (self._experts.ranks * max_tokens * min(top_k, held) + held * (align - 1)) // align * align
+
+    def load(self, counts: Tensor) -> Tensor:
+        """Each expert's rows on all ranks, from `routed.counts` or a sum of those. Collective."""
+        if _tensor("counts", counts).shape != (self._experts.held,):
+            raise ValueError(f"counts must have the shape [{self._experts.held}], not {list(counts.shape)}")
+        total = counts.new_zeros(self.num_experts, dtype=torch.promote_types(counts.dtype, torch.int64))
+        total[list(self.local_experts)] = counts.to(total.dtype)
+        self._backend.allreduce([total], dist.AllreduceOptions()).wait()
+        return total
+
+    @overload
+    def dispatch(
+        self,
+        x: Tokens,
+        topk_ids: Tensor,
+        topk_weights: Tensor | None = ...,
+        *,
+        async_op: Literal[True],
+        **options: Any,
+    ) -> Pending[Routed]: ...
+
+    @overload
+    def dispatch(
+        self,
+        x: Tokens,
+        topk_ids: Tensor,
+        topk_weights: Tensor | None = ...,
+        *,
+        async_op: Literal[False] = ...,
+        **options: Any,
+    ) -> Routed: ...
+
+    def dispatch(  # type: ignore[misc]
+        self,
+        x: Tokens,
+        topk_ids: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        capacity: int | None = None,
+        align: int = 1,
+        per_expert: bool = False,
+        quantize: str | None = None,
+        scale_format: str = "float32",
+        column_major_scales: bool = False,
+        async_op: bool = False,
+    ) -> Any:
+        """Takes x as [tokens, hidden] or as (data, scales), and ids and weights as [tokens, k].
+
+        An id of -1 selects nothing. With `capacity`, the rows have that number, in all or `per_expert`,
+        and the host does not wait.
+        """
+        scales = None
+        if isinstance(x, tuple | list) and len(x) == 2:
+            x, scales = x[0], _tensor("the scales", x[1])
+        rows = _tensor("x", x)
+        weights = _as_float32("topk_weights", topk_weights)
+        format = _scale_format(quantize, scale_format)
+        needs = scales is None and _needs_grad(rows), _needs_grad(weights)
+        room = None if capacity is None else _whole("capacity", capacity)
+        inputs = (
+            *(rows if scales is None else rows.detach(), weights, _tensor("topk_ids", topk_ids)),
+            *(None if scales is None else scales.detach(), self._replicas_on(rows.device), self._experts),
+            *(room, _whole("align", align), bool(per_expert), format, bool(column_major_scales), *needs),
+        )
+        results, work = _dispatch_by_cheapest_way(inputs, needs[0] or needs[1], async_op)
+        form = Form(
+            tokens=topk_ids.shape[0],
+            origin=self._origin(),
+            experts_and_rows=(self._experts.held, room) if per_expert and room is not None else None,
+            weights_dtype=None if topk_weights is None else topk_weights.dtype,
+            quantized=format != NOT_QUANTIZED,
+            has_scales=format != NOT_QUANTIZED or scales is not None,
+        )
+        return _conclude(lambda: Routed(Dispatched(*results()), form), work, async_op)
+
+    def _origin(self) -> tuple[int, int]:
+        return self._experts.group, self.num_experts
+
+    @overload
+    def combine(
+        self, y: Tensor, routed: Routed, *, weights: Tensor | None, async_op: Literal[True]
+    ) -> Pending[Tensor]: ...
+
+    @overload
+    def combine(
+        self, y: Tensor, routed: Routed, *, weights: Tensor | None, async_op: Literal[False] = ...
+    ) -> Tensor: ...
+
+    def combine(self, y: Tensor, routed: Routed, *, weights: Tensor | None, async_op: bool = False) -> Any:
         """Returns, for each token, the sum of its rows of y, each times its weight if there are any."""
         if not isinstance(routed, Routed):
             raise TypeError(f"routed must be the result of dispatch, not {type(routed).__name__}")
-        if not routed._routing.belongs_to(self._backend, self.num_experts):
+        if routed._form.origin != self._origin():
             raise ValueError("routed comes from a dispatch on another group or with another num_experts")
-        weights = _as_float32("weights", weights)
-        if _needs_grad(_tensor("y", y)) or _needs_grad(weights) or _needs_grad(routed._link):
-            out: Tensor = _Combine.apply(y, weights, routed._link, routed._routing)
-            return out
-        return routed._routing.combine(y, weights, False)
+        y, weights = _tensor("y", y), _as_float32("weights", weights)
+        if shape := routed._form.experts_and_rows:
+            y, weights = (
+                _flat("y", y, shape, 3),
+                None if weights is None else _flat("weights", weights, shape, 2),
+            )
+        needs_grad = _needs_grad(y) or _needs_grad(weights) or _needs_grad(routed._link)
+        inputs = (y, weights, routed._link, *routed._routing, routed._form.tokens, needs_grad)
+        if is_watched(y) or (needs_grad and not async_op):
+            out = torch.ops.crossdock.combine(*inputs)
+            return _conclude(lambda: out, None, async_op)
+        out, _, work = _native.combine(routed._routing, y, weights, needs_grad, bool(async_op))
+        if not needs_grad:
+            return _conclude(lambda: out, work, async_op)
+        finish = tie(inputs, routed._link, out, _operators.keep_for_combine, _operators.gradients_of_combine)
+        return _conclude(finish, work, async_op)
+
+
+def _flat(name: str, tensor: Tensor, experts_and_rows: tuple[int, int], dimensions: int) -> Tensor:
+    if tensor.dim() != dimensions or tensor.shape[:2] != experts_and_rows:
+        raise ValueError(
+            f"{name} must have {dimensions} dimensions and begin with {list(experts_and_rows)}, like "
+            f"the rows of each expert, not {list(tensor.shape)}"
+        )
+    return tensor.flatten(0, 1)

@@ -4,6 +4,7 @@ import atexit
 import os
 import signal
 import sys
+import weakref
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any, TypedDict
@@ -43,6 +44,25 @@ class Stats(TypedDict):
     network: str | None
 
 
+def _make_backend(
+    store: dist.Store,
+    name: str,
+    rank: int,
+    size: int,
+    members: list[int],
+    timeout: timedelta,
+    options: Options,
+) -> _native.Backend:
+    """`members` is empty for the default group."""
+    # A handler of the program's own may mean to let the step finish.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _native.watch_for_interrupts()
+    settings = options._settings()
+    world = _find_backend(dist.group.WORLD) if members and dist.group.WORLD else None
+    origin = world or _attempt.agree(store, name, rank, members or list(range(size)), timeout)
+    return _native.Backend.create(store, name, rank, size, members, timeout, settings, origin)
+
+
 def create(arguments: Any, options: Any, backend_string: str, device: torch.device | None) -> Any:
     """What PyTorch calls for a new group."""
     # They may be meant for another backend of the group, or for the one that the script was written for.
@@ -50,15 +70,15 @@ def create(arguments: Any, options: Any, backend_string: str, device: torch.devi
         options = Options()
     if not isinstance(options, Options):
         raise TypeError(f"pg_options must be crossdock.Options, not {type(options).__qualname__}")
-    # A handler of the program's own may mean to let the step finish.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        _native.watch_for_interrupts()
-    settings = options._settings()
-    store, name, rank, timeout = arguments.store, arguments.group_id, arguments.group_rank, arguments.timeout
-    size, members = arguments.group_size, arguments.global_ranks_in_group
-    world = _find_backend(dist.group.WORLD) if members and dist.group.WORLD else None
-    origin = world or _attempt.agree(store, name, rank, members or list(range(size)), timeout)
-    backend = _native.Backend.create(store, name, rank, size, members, timeout, settings, origin)
+    backend = _make_backend(
+        arguments.store,
+        arguments.group_id,
+        arguments.group_rank,
+        arguments.group_size,
+        arguments.global_ranks_in_group,
+        arguments.timeout,
+        options,
+    )
     # A ProcessGroup would replace PyTorch's own, and drop the gloo in "cpu:gloo,cuda:crossdock".
     if ":" in backend_string:
         return backend
@@ -88,16 +108,42 @@ def _find_backend(group: dist.ProcessGroup) -> _native.Backend | None:
     return next((backend for backend in backends if isinstance(backend, _native.Backend)), None)
 
 
-def backend_of(group: dist.ProcessGroup | None) -> _native.Backend:
+def _checked(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group is None:
         if not dist.is_initialized():
             raise ValueError("there is no default group yet: call crossdock.init() first")
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"group must be a process group that this rank belongs to, not {group!r}")
-    if backend := _find_backend(group):
+    return group
+
+
+# Of groups of other backends, for as long as those last.
+_companions: weakref.WeakKeyDictionary[dist.ProcessGroup, _native.Backend] = weakref.WeakKeyDictionary()
+
+
+def backend_of(group: dist.ProcessGroup | None) -> _native.Backend:
+    group = _checked(group)
+    if backend := _find_backend(group) or _companions.get(group):
         return backend
     raise ValueError(f"group must use the crossdock backend, not {dist.get_backend(group)}")
+
+
+def backend_beside(group: dist.ProcessGroup | None) -> _native.Backend:
+    """The group's own, or one of the same ranks and timeout if it has another backend."""
+    group = _checked(group)
+    if not _find_backend(group) and group not in _companions:
+        options = getattr(group._get_backend(group._device_types[0]), "options", None)
+        _companions[group] = _make_backend(
+            dist.PrefixStore("companion", group.get_group_store()),
+            group.group_name,
+            group.rank(),
+            group.size(),
+            dist.get_process_group_ranks(group),
+            getattr(options, "_timeout", dist.default_pg_timeout),
+            Options(),
+        )
+    return backend_of(group)
 
 
 def _pick_device(wanted: torch.device | str | None) -> torch.device:

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -6,6 +7,10 @@ from torch import Tensor
 
 MAX_EXPERTS: int
 JOURNAL_LENGTH: int
+MAX_TOP_K: int
+HEADER_WORDS: int
+
+_Pass = tuple[Tensor, Tensor | None, dist.Work | None]
 
 class Settings:
     window_bytes: int
@@ -20,6 +25,7 @@ class Settings:
     def __init__(self, options: dict[str, str]) -> None: ...
 
 class Backend:
+    id: int
     supports_coalescing: property
     supports_shrinking: property
     options: torch._C._distributed_c10d.Backend.Options
@@ -38,19 +44,11 @@ class Backend:
     def size(self) -> int: ...
     def reserve(self, device: torch.device) -> None: ...
     def release(self) -> None: ...
+    def allreduce(self, tensors: list[Tensor], options: dist.AllreduceOptions) -> dist.Work: ...
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor]) -> dist.Work: ...
     def status(self, recent: int) -> str: ...
     def check(self) -> None: ...
     def stats(self) -> tuple[int, int, int, str | None]: ...
-
-class Routing:
-    def belongs_to(self, backend: Backend, experts: int) -> bool: ...
-    def combine(self, y: Tensor, weights: Tensor | None, needs_grad: bool) -> Tensor: ...
-    def dispatch_backward(
-        self, rows: Tensor | None, weights: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]: ...
-    def combine_backward(
-        self, gradient: Tensor, weights: Tensor | None, y: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]: ...
 
 def make_process_group(store: dist.Store, backend: Backend) -> dist.ProcessGroup: ...
 def watch_for_interrupts() -> None: ...
@@ -58,12 +56,34 @@ def view_jobs_here(recent: int) -> list[str]: ...
 def shut_down_all(abort: bool) -> None: ...
 def commands_per_second() -> float: ...
 def first_expert(experts: int, ranks: int, rank: int) -> int: ...
-def dispatch(
-    backend: Backend,
-    experts: int,
+
+# A routing is its three tensors. The last result is the Work of an async call.
+def dispatch(*arguments: Any) -> tuple[Any, ...]: ...
+def combine(
+    routing: list[Tensor], y: Tensor, weights: Tensor | None, needs_grad: bool, async_op: bool, /
+) -> _Pass: ...
+def dispatch_backward(
+    routing: list[Tensor], rows: Tensor, weights: Tensor | None, async_op: bool, /
+) -> _Pass: ...
+def combine_backward(
+    routing: list[Tensor], gradient: Tensor, weights: Tensor | None, y: Tensor | None, async_op: bool, /
+) -> _Pass: ...
+def sum(
+    routing: list[Tensor],
+    y: Tensor,
+    weights: Tensor | None,
+    values: Tensor | None,
+    biases: list[Tensor],
+    out: Tensor | None,
+    /,
+) -> _Pass: ...
+def origins(routing: list[Tensor]) -> list[Tensor]: ...
+def dispatch_again(
+    routing: list[Tensor],
     x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor | None,
-    rows_need_grad: bool,
-    weights_need_grad: bool,
-) -> tuple[Routing, Tensor, Tensor | None, Tensor, Tensor]: ...
+    scales: Tensor | None,
+    format: int,
+    column_major: bool,
+    async_op: bool,
+    /,
+) -> _Pass: ...

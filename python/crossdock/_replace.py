@@ -18,8 +18,8 @@ REPLACEABLE = ("nccl", "gloo")
 def _replaced_names() -> tuple[str, ...]:
     names = os.environ.get("CROSSDOCK_REPLACE", "").lower().replace(",", " ").split()
     for name in names:
-        if name not in REPLACEABLE:
-            raise ValueError(f"CROSSDOCK_REPLACE may list {' and '.join(REPLACEABLE)}, not '{name}'")
+        if name not in (*REPLACEABLE, "deep_ep"):
+            raise ValueError(f"CROSSDOCK_REPLACE may list {', '.join(REPLACEABLE)} and deep_ep, not '{name}'")
     return tuple(name for name in REPLACEABLE if name in names)
 
 

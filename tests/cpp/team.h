@@ -115,6 +115,15 @@ class Team : public cpu::Executor {
     move([&] { Executor::scale_and_dot(shape, scaling); });
   }
 
+  void quantize(std::byte* to, std::byte* scales, const std::byte* from, uint32_t channels,
+                Quantizer quantizer) {
+    move([&] { Executor::quantize(to, scales, from, channels, quantizer); });
+  }
+
+  void fill(Span span, std::byte byte) {
+    move([&] { Executor::fill(span, byte); });
+  }
+
   void reduce_scratch(std::byte* to, int count, uint32_t pitch, uint32_t bytes, Reduction reduction) {
     move([&] { Executor::reduce_scratch(to, count, pitch, bytes, reduction); });
   }

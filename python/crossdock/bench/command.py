@@ -1,6 +1,8 @@
 """Time operations beside the peers that are installed, and check every result."""
 
 import argparse
+import dataclasses
+import itertools
 import os
 import re
 import statistics
@@ -12,11 +14,11 @@ import torch.distributed as dist
 
 import crossdock
 from crossdock import _native
-from crossdock.bench import collectives, experts, peers
+from crossdock.bench import collectives, experts, layers, peers
 from crossdock.bench.report import OURS, Report
 from crossdock.bench.timing import RUNS
 
-EXPERT_OPERATIONS = ("dispatch", "combine")
+EXPERT_OPERATIONS = ("dispatch", "combine", "layer", "overlap")
 OPERATIONS = (
     *EXPERT_OPERATIONS,
     *collectives.TENSOR_OPERATIONS,
@@ -26,6 +28,8 @@ OPERATIONS = (
 )
 DEFAULT_SIZES = {"cuda": "1KiB 64KiB 1MiB 16MiB 256MiB", "cpu": "1KiB 1MiB 64MiB"}
 DEFAULT_TOKENS = {"cuda": [128, 4096], "cpu": [128]}
+# Narrow, so that eight ranks' experts and their gradients fit one GPU.
+DEFAULT_EXPERT_HIDDEN = {"cuda": 512, "cpu": 16}
 
 
 def size(text: str) -> int:
@@ -65,6 +69,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--hidden", type=count, default=7168)
     add("--experts", type=count, default=256)
     add("--top-k", type=count, default=8)
+    add("--expert-hidden", type=count, help="of the experts in layer and overlap")
     add("--json", type=Path, help="also write the results to this file")
     parser.set_defaults(run=run)
 
@@ -97,6 +102,29 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit("Crossdock gave a wrong result")
 
 
+def measure_experts(
+    report: Report,
+    groups: collectives.Groups,
+    device: torch.device,
+    arguments: argparse.Namespace,
+    tokens: int,
+) -> None:
+    def contenders(shape: experts.Shape, wanted: list[str]) -> dict[str, experts.Contender]:
+        return {OURS: experts.Ours(shape), **peers.expert_contenders(report, groups, shape, wanted)}
+
+    shape = experts.Shape(tokens, arguments.hidden, arguments.experts, arguments.top_k)
+    if passes := [operation for operation in ("dispatch", "combine") if operation in arguments.ops]:
+        for exact, fp8 in itertools.product((True, False), (False, True)):
+            form = dataclasses.replace(shape, exact=exact, fp8=fp8)
+            experts.time_experts(report, contenders(form, arguments.peers), device, form, passes)
+    expert_hidden = arguments.expert_hidden or DEFAULT_EXPERT_HIDDEN[device.type]
+    if "layer" in arguments.ops:
+        with_autograd = [peer for peer in arguments.peers if peer != "deepep"]
+        layers.time_layer(report, contenders(shape, with_autograd), device, shape, expert_hidden)
+    if "overlap" in arguments.ops and device.type == "cuda":
+        layers.time_overlap(report, device, shape, expert_hidden)
+
+
 def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
     report = Report()
     ranks = dist.get_world_size()
@@ -116,17 +144,12 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
     assert dist.group.WORLD is not None
     groups = {OURS: dist.group.WORLD, **peers.backend_groups(report, device, arguments.peers)}
 
-    if wanted := [operation for operation in EXPERT_OPERATIONS if operation in arguments.ops]:
+    if set(EXPERT_OPERATIONS) & set(arguments.ops):
         report.note(
             f"Hidden {arguments.hidden}, top-{arguments.top_k} of {arguments.experts} experts, bfloat16."
         )
         for tokens in arguments.tokens or DEFAULT_TOKENS[device.type]:
-            shape = experts.Shape(tokens, arguments.hidden, arguments.experts, arguments.top_k)
-            contenders = {
-                OURS: experts.Ours(shape),
-                **peers.expert_contenders(report, groups, shape, arguments.peers),
-            }
-            experts.time_experts(report, contenders, device, shape, wanted)
+            measure_experts(report, groups, device, arguments, tokens)
     for operation in arguments.ops:
         if operation in collectives.OTHER_OPERATIONS:
             collectives.time_other(report, groups, device, operation)

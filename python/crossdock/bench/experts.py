@@ -20,12 +20,24 @@ class Shape:
     hidden: int
     experts: int
     top_k: int
+    exact: bool = True  # or with room for the worst case, and no wait for the GPU
+    fp8: bool = False  # the tokens are e4m3 with scales already
+
+    def describe(self) -> str:
+        return f"{self.tokens} tokens" + ", no sync" * (not self.exact) + ", FP8" * self.fp8
+
+    def make_tokens(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """With their ids and weights."""
+        torch.manual_seed(dist.get_rank())
+        x = torch.randn(self.tokens, self.hidden, device=device, dtype=torch.bfloat16)
+        weights, ids = torch.rand(self.tokens, self.experts, device=device).topk(self.top_k)
+        return x, ids, weights
 
 
 class Contender(Protocol):
     applies_weights: bool
 
-    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
+    def dispatch(self, x: Any, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
         """Returns the rows, each local expert's end offset, and whatever combine needs."""
 
     def combine(self, y: Tensor, handle: Any) -> Tensor: ...
@@ -36,13 +48,29 @@ class Ours:
 
     def __init__(self, shape: Shape) -> None:
         self.ep = crossdock.ExpertParallel(shape.experts)
+        self.capacity = None if shape.exact else self.ep.max_rows(shape.tokens, shape.top_k)
 
-    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
-        routed = self.ep.dispatch(x, ids, weights)
+    def dispatch(self, x: Any, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
+        routed = self.ep.dispatch(x, ids, weights, capacity=self.capacity)
         return routed.x, routed.offsets, routed
 
     def combine(self, y: Tensor, handle: Any) -> Tensor:
         return self.ep.combine(y, handle, weights=handle.weights)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, received: list[int], sent: list[int], group: dist.ProcessGroup
+    ) -> Tensor:
+        ctx.way_back = sent, received, group
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(out, rows.contiguous(), received, sent, group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Exchange.apply(gradient, *ctx.way_back), None, None, None
 
 
 class AllToAll:
@@ -55,35 +83,33 @@ class AllToAll:
             raise ValueError("the ranks do not divide the experts")
         self.shape, self.group = shape, group
 
-    def _exchange(self, tensor: Tensor, received: list[int], sent: list[int]) -> Tensor:
-        out = tensor.new_empty(sum(received), *tensor.shape[1:])
-        dist.all_to_all_single(out, tensor, received, sent, self.group)
-        return out
-
     def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
         by_expert = ids.flatten().argsort(stable=True)
         sending = torch.bincount(ids.flatten(), minlength=self.shape.experts).view(self.group.size(), -1)
         coming = torch.empty_like(sending)
         dist.all_to_all_single(coming, sending, group=self.group)
         received, sent = torch.stack([coming, sending]).sum(2).tolist()
-        rows = self._exchange(x[by_expert // self.shape.top_k], received, sent)
+        rows = _Exchange.apply(x[by_expert // self.shape.top_k], received, sent, self.group)
         experts = torch.arange(coming.shape[1], device=x.device).repeat(self.group.size())
         order = experts.repeat_interleave(coming.flatten(), output_size=len(rows)).argsort(stable=True)
         return (
             rows[order],
-            coming.sum(0).cumsum(0),
+            coming.sum(0).cumsum(0, dtype=torch.int32),
             (order.argsort(), by_expert.argsort(), weights, received, sent),
         )
 
     def combine(self, y: Tensor, handle: Any) -> Tensor:
         by_source, by_token, weights, received, sent = handle
-        slots = self._exchange(y[by_source], sent, received)[by_token].unflatten(0, weights.shape)
+        slots = _Exchange.apply(y[by_source], sent, received, self.group)[by_token].unflatten(
+            0, weights.shape
+        )
         return torch.bmm(weights[:, None].to(y.dtype), slots)[:, 0]
 
 
-def _is_right(contender: Contender, shape: Shape, x: Tensor, ids: Tensor, weights: Tensor) -> bool:
+def _is_right(contender: Contender, shape: Shape, x: Any, ids: Tensor, weights: Tensor) -> bool:
     """Expert e multiplies by e % 3 - 1, so a row in the wrong place shows."""
     rows, ends, handle = contender.dispatch(x, ids, weights)
+    rows, x = rows.bfloat16(), x[0] if shape.fp8 else x
     row_numbers = torch.arange(len(rows), device=x.device)
     experts = crossdock.ExpertParallel(shape.experts).local_experts.start + torch.bucketize(
         row_numbers, ends, right=True
@@ -100,18 +126,21 @@ def time_experts(
     shape: Shape,
     operations: list[str],
 ) -> None:
-    torch.manual_seed(dist.get_rank())
-    x = torch.randn(shape.tokens, shape.hidden, device=device, dtype=torch.bfloat16)
-    weights, ids = torch.rand(shape.tokens, shape.experts, device=device).topk(shape.top_k)
-    rows = {operation: Row(operation, f"{shape.tokens} tokens") for operation in operations}
-    for name, contender in contenders.items():
-        right = holds_everywhere(_is_right(contender, shape, x, ids, weights))
-        for operation, row in rows.items():
-            call: Callable[[], Any] = partial(contender.dispatch, x, ids, weights)
-            if operation == "combine":
-                y, _, handle = call()
-                call = partial(contender.combine, y, handle)
-            row.microseconds[name] = microseconds(call, device)
-            row.wrong += [] if right else [name]
-    for row in rows.values():
-        report.add(row)
+    x: Any
+    x, ids, weights = shape.make_tokens(device)
+    if shape.fp8:
+        x = x.to(torch.float8_e4m3fn), torch.ones(shape.tokens, -(-shape.hidden // 128), device=device)
+    modes = {"": False, ", graph": True} if device.type == "cuda" and not shape.exact else {"": False}
+    right = {
+        name: holds_everywhere(_is_right(each, shape, x, ids, weights)) for name, each in contenders.items()
+    }
+    for operation in [operation for operation in operations if not (shape.fp8 and operation == "combine")]:
+        for suffix, graph in modes.items():
+            row = Row(operation, shape.describe() + suffix, wrong=[name for name in right if not right[name]])
+            for name, contender in contenders.items():
+                call: Callable[[], Any] = partial(contender.dispatch, x, ids, weights)
+                if operation == "combine":
+                    y, _, handle = call()
+                    call = partial(contender.combine, y, handle)
+                row.microseconds[name] = microseconds(call, device, graph=graph)
+            report.add(row)

@@ -44,36 +44,34 @@ def backend_groups(report: Report, device: torch.device, wanted: list[str]) -> d
 
 
 class DeepEP:
-    """DeepEP V2, with rows ordered by expert and of the exact size, like ours."""
+    """DeepEP V2's calls, with rows ordered by expert, like ours."""
 
     applies_weights = False
 
-    def __init__(self, shape: Shape) -> None:
-        import deep_ep
-
-        self.experts = shape.experts
+    def __init__(self, shape: Shape, module: str) -> None:
+        self.shape = shape
         self.budget = {"num_sms": crossdock.Options()._settings().num_sms, "num_qps": 1}
-        # Given a Gloo group, it makes its own NCCL communicator.
-        self.buffer = deep_ep.ElasticBuffer(
-            dist.new_group(backend="gloo"),
+        # Given a Gloo group, DeepEP makes its own NCCL communicator.
+        self.buffer = importlib.import_module(module).ElasticBuffer(
+            dist.new_group(backend="gloo") if module == "deep_ep" else dist.group.WORLD,
             num_max_tokens_per_rank=shape.tokens,
             hidden=shape.hidden,
             num_topk=shape.top_k,
             allow_hybrid_mode=False,
         )
 
-    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
+    def dispatch(self, x: Any, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
         rows, _, _, handle, _ = self.buffer.dispatch(
             x,
             topk_idx=ids,
             topk_weights=weights,
-            num_experts=self.experts,
+            num_experts=self.shape.experts,
             do_expand=True,
-            do_cpu_sync=True,
+            do_cpu_sync=self.shape.exact,
             do_handle_copy=False,
             **self.budget,
         )
-        return rows, handle.psum_num_recv_tokens_per_expert, handle
+        return rows[0] if self.shape.fp8 else rows, handle.psum_num_recv_tokens_per_expert, handle
 
     def combine(self, y: Tensor, handle: Any) -> Tensor:
         out: Tensor = self.buffer.combine(y, handle, **self.budget)[0]
@@ -84,9 +82,12 @@ def expert_contenders(
     report: Report, groups: dict[str, dist.ProcessGroup], shape: Shape, wanted: list[str]
 ) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
-    if "deepep" in wanted and "NCCL" in groups and importlib.util.find_spec("deep_ep"):
-        contenders |= _attempt(report, "DeepEP", lambda: DeepEP(shape))
-    if "all-to-all" in wanted:
+    if "deepep" in wanted:
+        contenders["its deep_ep"] = DeepEP(shape, "crossdock.compat.deep_ep")
+        # Under CROSSDOCK_REPLACE the name is Crossdock's, which has no file.
+        if "NCCL" in groups and (installed := importlib.util.find_spec("deep_ep")) and installed.origin:
+            contenders |= _attempt(report, "DeepEP", lambda: DeepEP(shape, "deep_ep"))
+    if "all-to-all" in wanted and shape.exact and not shape.fp8:
         # On another library's group where there is one.
         name, group = list(groups.items())[-1]
         contenders |= _attempt(report, f"all-to-all on {name}", lambda: AllToAll(shape, group))

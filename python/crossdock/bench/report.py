@@ -22,7 +22,7 @@ class Row:
             return f"{name} {time:9,.1f}{ratio}"
 
         cells = "   ".join(cell(name, time) for name, time in self.microseconds.items())
-        return f"{self.operation:<26}{self.case:<20}{cells}"
+        return f"{self.operation:<26}{self.case:<34}{cells}"
 
 
 class Report:

@@ -1,0 +1,246 @@
+"""DeepEP's layouts, as routings of Crossdock's. Only ids, weights and scales are touched here."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from crossdock import _native
+from crossdock._operators import Experts, ScaleFormat, start_dispatch
+from crossdock.compat.deep_ep.utils import EventHandle
+
+Tokens = Tensor | tuple[Tensor, Tensor]
+
+
+def _split(x: Tokens) -> tuple[Tensor, Tensor | None]:
+    return (x[0], x[1]) if isinstance(x, tuple | list) else (x, None)
+
+
+def _paired(rows: Tensor, scales: Tensor | None) -> Tokens:
+    return rows if scales is None else (rows, scales)
+
+
+def _float32(weights: Tensor | None) -> Tensor | None:
+    return None if weights is None else weights.float()
+
+
+def _histogram(values: Tensor, bins: int) -> Tensor:
+    """Values of -1 and of `bins` count for nothing. Unlike bincount, it does not wait for the GPU."""
+    indices = values.flatten().long() % (bins + 1)
+    counts = torch.zeros(bins + 1, dtype=torch.int32, device=values.device)
+    return counts.scatter_add_(0, indices, counts.new_ones(()).expand_as(indices))[:bins]
+
+
+class Blocks:
+    """Experts in consecutive blocks, on a group."""
+
+    def __init__(self, backend: _native.Backend, experts: int) -> None:
+        if not 1 <= experts <= _native.MAX_EXPERTS:
+            raise ValueError(f"num_experts must be from 1 to {_native.MAX_EXPERTS}, not {experts}")
+        self.backend, self.experts, self.ranks = backend, experts, backend.size()
+        self.first, end = (_native.first_expert(experts, self.ranks, backend.rank() + i) for i in (0, 1))
+        self.held = end - self.first
+
+    def rank_of(self, device: torch.device) -> Tensor:
+        """By id. The last entry, for -1, is the number of ranks."""
+        return _tables(self.experts, self.ranks, device)[self.experts + 1 :]
+
+    def count(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """This rank's tokens for each rank and for each expert, and which go to which rank."""
+        # The dispatch reports an id that is out of range.
+        ids = ids.clamp(-1, self.experts)
+        in_rank = torch.zeros(len(ids), self.ranks + 1, dtype=torch.bool, device=ids.device)
+        in_rank = in_rank.scatter_(1, self.rank_of(ids.device)[ids].long(), True)[:, :-1].contiguous()
+        return in_rank.sum(0, dtype=torch.int32), _histogram(ids, self.experts), in_rank
+
+    def census(self, per_rank: Tensor, per_expert: Tensor) -> tuple[Tensor, list[int]]:
+        """On the host: what each rank sends to each, and what this rank's experts get. Collective."""
+        mine = torch.cat([per_rank, per_expert]).int()
+        everyone = mine.new_empty(self.ranks, len(mine))
+        self.backend.allgather([list(everyone)], [mine]).wait()
+        everyone = everyone.cpu()
+        # A failure on a GPU leaves negative counts, and its cause with the group.
+        if (everyone < 0).any():
+            self.backend.check()
+        first = self.ranks + self.first
+        return everyone[:, : self.ranks], everyone[:, first : first + self.held].sum(0).tolist()
+
+
+@functools.cache
+def _tables(experts: int, ranks: int, device: torch.device) -> Tensor:
+    """A placement with one seat for each rank, as in algorithms/counting.h."""
+    firsts = [_native.first_expert(experts, ranks, rank) for rank in range(ranks + 1)]
+    holders = [rank for rank in range(ranks) for _ in range(firsts[rank], firsts[rank + 1])]
+    with torch.inference_mode(False):
+        return torch.tensor(
+            [*range(experts + 1, 2 * experts + 2), *holders, ranks], dtype=torch.int32, device=device
+        )
+
+
+class Origins(NamedTuple):
+    """For each entry of a plan: one for each row, by source rank, token and top-k slot, and then spares."""
+
+    is_used: Tensor
+    rank: Tensor
+    token: Tensor
+    row: Tensor
+    slot: Tensor
+    arrivals: Tensor  # tokens up to and including this entry's
+    arrivals_by_rank: Tensor  # tokens up to and including each source rank's
+
+
+class Route:
+    """What a handle holds."""
+
+    made: EventHandle | None = None  # if that was on another stream
+
+    def __init__(self, blocks: Blocks, top_k: int, results: Any) -> None:
+        self.blocks, self.top_k = blocks, top_k
+        self.offsets: Tensor = results[3]
+        self.counts: Tensor = results[4]
+        self.routing: list[Tensor] = list(results[5:8])
+        self.tensors = [self.offsets, self.counts, *self.routing]
+
+    def await_plan(self) -> None:
+        if self.made is not None:
+            self.made.current_stream_wait()
+
+    def origins(self) -> Origins:
+        self.await_plan()
+        firsts, rows, tokens, slots = _native.origins(self.routing)
+        entries = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        is_used = entries < firsts[-1]
+        ranks = torch.searchsorted(firsts[1:], entries, right=True)
+        is_new = is_used & ((entries == 0) | (ranks != ranks.roll(1)) | (tokens != tokens.roll(1)))
+        arrivals = torch.cat([firsts[:1], is_new.cumsum(0, dtype=torch.int32)])
+        rows = rows.where(is_used, 0).long()
+        slots = slots[rows].where(is_used, 0).long()
+        by_rank = arrivals[firsts[1:].clamp(0, len(rows))]
+        return Origins(is_used, ranks, tokens, rows, slots, arrivals[1:], by_rank)
+
+    def again(self, x: Tokens, column_major: bool = False) -> Tokens:
+        data, scales = _split(x)
+        by_column = column_major and scales is not None
+        return _paired(
+            *_native.dispatch_again(self.routing, data, scales, ScaleFormat.GIVEN, by_column, False)[:2]
+        )
+
+    def _bring(self, weights: Tensor) -> Tensor:
+        """For each row, all top-k weights of its token."""
+        weights = weights.float()
+        return self.again((weights[:, :0], weights))[1].flatten(0, -2)
+
+    def _sum(
+        self, y: Tensor, weights: Any = None, values: Any = None, bias: Any = None, out: Any = None
+    ) -> Any:
+        biases = (
+            [] if bias is None else [bias] if isinstance(bias, Tensor) else [b for b in bias if b is not None]
+        )
+        return _native.sum(self.routing, y, weights, _float32(values), biases, out)[:2]
+
+
+class RowPerExpert(Route):
+    """Crossdock's own layout."""
+
+    @classmethod
+    def dispatch(
+        cls,
+        blocks: Blocks,
+        x: Tokens,
+        ids: Tensor,
+        weights: Tensor | None,
+        *,
+        capacity: int | None,
+        align: int = 1,
+        per_expert: bool = False,
+        format: int = ScaleFormat.GIVEN,
+        column_major: bool = False,
+    ) -> tuple[Tokens, Tensor | None, "RowPerExpert"]:
+        data, scales = _split(x)
+        experts = Experts(blocks.backend.id, blocks.ranks, blocks.experts, blocks.held, blocks.experts, 0)
+        column_major = column_major and (scales is not None or format != ScaleFormat.GIVEN)
+        inputs = data, _float32(weights), ids, scales, None, experts, capacity, align, per_expert, format
+        results = start_dispatch((*inputs, column_major, False, False), False, traced=True)
+        return _paired(*results[:2]), results[2], cls(blocks, ids.shape[1], results)
+
+    def expert_counts(self) -> Tensor:
+        return self.counts
+
+    def weights_of_rows(self, weights: Tensor) -> Tensor:
+        # Rows that are not in use have any slot.
+        slots = _native.origins(self.routing)[3].clamp(max=self.top_k - 1)
+        return self._bring(weights).gather(1, slots.long()[:, None])[:, 0]
+
+    def combine(self, y: Tensor, weights: Tensor | None, bias: Any) -> tuple[Tensor, Tensor | None]:
+        out, returned = self._sum(y, values=weights, bias=bias)
+        return out, returned
+
+    def combine_weighted(self, y: Tensor, weights: Tensor, out: Tensor | None) -> Tensor:
+        """The weights are at the tokens' owners, but partial sums are made at the experts."""
+        result: Tensor = self._sum(y.flatten(0, 1), weights=self.weights_of_rows(weights), out=out)[0]
+        return result
+
+
+class RowPerRank(Route):
+    """A placement in which all experts of a rank share one seat. Ids and weights travel as scales do."""
+
+    local_ids: Tensor  # int32 [rows, k], or -1
+
+    @classmethod
+    def dispatch(
+        cls,
+        blocks: Blocks,
+        x: Tokens,
+        ids: Tensor,
+        weights: Tensor | None,
+        capacity: int,
+        column_major: bool = False,
+    ) -> tuple[Tokens, Tensor | None, "RowPerRank"]:
+        data, scales = _split(x)
+        if scales is not None and scales.element_size() != 4:
+            raise TypeError(f"scales must be float32 or packed in int32, not {scales.dtype}")
+        if weights is not None and weights.shape != ids.shape:
+            raise ValueError(f"topk_weights must have the shape {list(ids.shape)}, not {list(weights.shape)}")
+        if ids.dim() != 2 or len(ids) != len(data):
+            raise ValueError(f"topk_idx must have the shape [{len(data)}, k], not {list(ids.shape)}")
+        parts = [scales, ids.int(), _float32(weights)]
+        extras = torch.cat([part.view(torch.int32) for part in parts if part is not None], 1)
+        experts = Experts(blocks.backend.id, blocks.ranks, blocks.experts, 1, blocks.ranks, blocks.experts)
+        column_major = column_major and scales is not None
+        inputs = (
+            data,
+            None,
+            ids,
+            extras,
+            _tables(blocks.experts, blocks.ranks, ids.device),
+            experts,
+            capacity,
+            1,
+        )
+        results = start_dispatch(
+            (*inputs, False, ScaleFormat.GIVEN, column_major, False, False), False, once=True
+        )
+        route = cls(blocks, ids.shape[1], results)
+
+        widths = [0 if part is None else part.shape[1] for part in parts]
+        row_scales, row_ids, row_weights = results[1].split(widths, 1)
+        row_ids = row_ids - blocks.first
+        is_used = torch.arange(capacity, device=ids.device)[:, None] < route.counts
+        is_here = is_used & (row_ids >= 0) & (row_ids < blocks.held)
+        route.local_ids = row_ids.where(is_here, -1).contiguous()
+        route.tensors.append(route.local_ids)
+        if scales is not None:
+            scales = (row_scales if column_major else row_scales.contiguous()).view(scales.dtype)
+        if weights is not None:
+            weights = row_weights.view(torch.float32).where(is_here, 0).contiguous()
+        return _paired(results[0], scales), weights, route
+
+    def expert_counts(self) -> Tensor:
+        return _histogram(self.local_ids, self.blocks.held)
+
+    def weights_of_rows(self, weights: Tensor) -> Tensor:
+        return self._bring(weights).where(self.local_ids >= 0, 0)
+
+    def combine(self, y: Tensor, weights: Tensor | None, bias: Any) -> tuple[Tensor, Tensor | None]:
+        return self._sum(y, bias=bias)[0], None if weights is None else self._sum(weights.float())[0]
