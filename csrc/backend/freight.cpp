@@ -34,7 +34,7 @@ Freight::Freight(const at::Tensor& x, const MaybeTensor& scales, Form form)
   TORCH_CHECK_VALUE(!column_major_ || scales->itemsize() == Scales::kWord,
                     "column-major scales must have elements of 4 bytes, not ", scales->itemsize(),
                     "; view them as int32");
-  const uint64_t most = lesser<uint64_t>(lines_in(row_bytes()) * Scales::kMostPerLine, INT32_MAX);
+  const auto most = lesser<uint64_t>(lines_in(row_bytes()) * Scales::kMostPerLine, INT32_MAX);
   TORCH_CHECK_VALUE(scales->size(1) * scales->itemsize() <= most, "a row of ", row_bytes(),
                     " bytes may have at most ", most, " bytes of scales");
   given_ = dense(*scales);
@@ -68,7 +68,7 @@ void Freight::allocate(int64_t count, int64_t per_group) {
     type = column_major_ ? at::kInt : at::kFloat8_e8m0fnu;
   }
   const auto size = static_cast<int64_t>(at::elementSize(type));
-  const int64_t columns = ceil_div<int64_t>(scale_bytes(), size);
+  const auto columns = ceil_div<int64_t>(scale_bytes(), size);
   const int64_t groups = per_group > 0 ? count / per_group : 1;
   const int64_t each = per_group > 0 ? per_group : count;
   // The GEMMs that want columns load each from a 16-byte boundary.
@@ -90,7 +90,7 @@ Scales Freight::scales() const {
   }
   const at::Tensor& out = *row_scales;
   const uint64_t size = out.itemsize();
-  const uint64_t per_line =
+  const auto per_line =
       round_up<uint64_t>(ceil_div<uint64_t>(scale_bytes(), lines_in(row_bytes())), Scales::kWord);
   Scales scales{.bytes = scale_bytes(),
                 .per_line = given_ ? static_cast<uint32_t>(per_line) : quantizer_.scale_bytes(),

@@ -105,7 +105,7 @@ Routing routing_of(const std::array<at::Tensor, 3>& tensors) {
 
 template <class... Arguments>
 auto pass(Routing::Results (Routing::*method)(Arguments...) const) {
-  return [method](const std::array<at::Tensor, 3>& routing, Arguments... arguments) {
+  return [method](const std::array<at::Tensor, 3>& routing, const Arguments&... arguments) {
     const Routing::Results results = (routing_of(routing).*method)(arguments...);
     return Passed(results.main, results.side, results.work);
   };

@@ -27,7 +27,7 @@ std::string print_bytes(const T& value) {
 template <class T>
 T parse_bytes(std::string_view printed) {
   T value{};
-  std::memcpy(&value, printed.data(), lesser(printed.size(), sizeof value));
+  printed.copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 

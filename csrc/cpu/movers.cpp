@@ -77,7 +77,7 @@ CROSSDOCK_VECTORISED void quantize_as(Float8E4M3* to, std::byte* scales, const V
                                       ScaleFormat format) {
   alignas(64) std::array<float, kBlockChannels> values;
   for (size_t first = 0; first < channels; first += kBlockChannels) {
-    const size_t count = lesser<size_t>(kBlockChannels, channels - first);
+    const auto count = lesser<size_t>(kBlockChannels, channels - first);
     int32_t largest = 0;
     for (size_t i = 0; i < count; ++i) {
       values[i] = Element<Value>::widen(from[first + i]);

@@ -26,7 +26,7 @@ __device__ __forceinline__ void copy(Stage& stage, std::byte* to, const std::byt
 }
 
 __device__ __forceinline__ void fill(Span span, std::byte byte) {
-  const uint64_t head = lesser<uint64_t>(span.bytes, -reinterpret_cast<uintptr_t>(span.data) % kVector);
+  const auto head = lesser<uint64_t>(span.bytes, -reinterpret_cast<uintptr_t>(span.data) % kVector);
   const uint64_t tail = head + round_down(span.bytes - head, kVector);
   const uint32_t word = static_cast<uint32_t>(byte) * 0x01010101U;
   Stage::sync();

@@ -75,8 +75,7 @@ std::shared_ptr<Beacon> Beacon::shared() { return shared_by_process<Beacon>(); }
 
 Beacon::Beacon()
     : unix_listener_(listen_on(locator_.socket_name())),
-      stop_(checked(eventfd(0, EFD_CLOEXEC), "cannot make an eventfd (see ulimit -n)")),
-      next_caller_(kFirstCaller) {
+      stop_(checked(eventfd(0, EFD_CLOEXEC), "cannot make an eventfd (see ulimit -n)")) {
   poller_.watch(stop_.get(), EPOLLIN, kStop);
   poller_.watch(unix_listener_.get(), EPOLLIN, kUnixListener);
   thread_ = std::thread(&Beacon::serve, this);
@@ -158,9 +157,9 @@ Answer Beacon::answer(const Question& question) const {
   }
   if (question.wants_directory != 0) {
     Post merged("", 0, nullptr);
-    for (auto post = all.rbegin(); post != all.rend(); ++post) {
-      std::ranges::for_each((*post)->directory(), [&](const Locator& locator) { merged.learn(locator); });
-    }
+    std::for_each(all.rbegin(), all.rend(), [&](const auto& post) {
+      std::ranges::for_each(post->directory(), [&](const Locator& locator) { merged.learn(locator); });
+    });
     answer.directory = merged.directory();
   }
   return answer;
@@ -171,8 +170,9 @@ void Beacon::admit(bool over_tcp) {
   Descriptor socket = over_tcp ? accept_stream(tcp_listener_) : accept_from(unix_listener_);
   lock.unlock();
   if (socket) {
-    poller_.watch(socket.get(), EPOLLIN | EPOLLOUT | EPOLLET, next_caller_);
-    callers_.emplace(next_caller_++, Caller{std::move(socket), !over_tcp});
+    const uint64_t label = kFirstCaller + callers_so_far_++;
+    poller_.watch(socket.get(), EPOLLIN | EPOLLOUT | EPOLLET, label);
+    callers_.emplace(label, Caller{std::move(socket), !over_tcp});
   } else if (errno == EMFILE || errno == ENFILE) {
     checked(-1, "accept");
   }

@@ -87,7 +87,7 @@ class Beacon {
   Descriptor stop_;
   Poller poller_;
   std::map<uint64_t, Caller> callers_;  // the thread's own; oldest first
-  uint64_t next_caller_;
+  uint64_t callers_so_far_ = 0;
   std::thread thread_;
 };
 

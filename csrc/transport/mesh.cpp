@@ -73,7 +73,10 @@ std::vector<std::string> Mesh::collect_in_store(const std::string& bytes) {
     join_all();
   }
   auto done = [&, started = Clock::now()] {
-    if (joined || (joined = store.find(all))) {
+    if (!joined) {
+      joined = store.find(all);
+    }
+    if (joined) {
       return true;
     }
     if (Clock::now() < deadline_) {
@@ -211,7 +214,8 @@ void Mesh::keep_vigil(const Awaited& awaited) {
     const int rank = last_watched_ = (last_watched_ + 1) % roster().size();
     if (rank != roster().rank && (awaited.needs_everyone || awaited.is_missing(rank))) {
       watched.push_back(rank);
-      if (!has_noted && (has_noted = awaited.is_missing(rank))) {
+      if (!has_noted && awaited.is_missing(rank)) {
+        has_noted = true;
         meeting_.lookout->journal().note(
             {"set-up", roster().global_ranks[rank], host_nanoseconds() - began_ns_});
       }

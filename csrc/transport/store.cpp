@@ -11,7 +11,7 @@ BoundedStore::BoundedStore(std::shared_ptr<Store> store, std::string group, std:
     : store_(std::move(store)), group_(std::move(group)), give_up_(std::move(give_up)) {}
 
 template <class Call>
-auto BoundedStore::bounded(Call call) const {
+auto BoundedStore::bounded(const Call& call) const {
   using namespace std::chrono_literals;
   auto lost = [&](const std::string& how) {
     const std::string host = store_->host();

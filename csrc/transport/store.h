@@ -42,7 +42,7 @@ class BoundedStore {
 
  private:
   template <class Call>
-  auto bounded(Call call) const;
+  auto bounded(const Call& call) const;
 
   std::shared_ptr<Store> store_;
   std::string group_;

@@ -36,10 +36,10 @@ TEST_CASE("lanes fit the window at every limit") {
   const Plan plan{.placement = {kMaxExperts, ranks}, .top_k = top_k, .tokens = 0, .most_tokens = 5000};
   const Allowance allowance = combines ? geometry.inboxes.times(Batch::kRows) : geometry.ring;
   const uint32_t lanes = combines ? ranks : 1;
-  const RowChunks chunks(geometry, allowance, plan, row_bytes, combines ? 4 : 16, lanes);
+  const RowChunks chunks(geometry, allowance, plan, row_bytes, combines ? 4 : 16, lanes, {});
   const Flight flight = geometry.flight(allowance, chunks.slot_bytes(), lanes, chunks.count());
-  const RowChunk first = chunks[0];
-  const RowChunk last = chunks[chunks.pieces() - 1];
+  const RowChunk first = chunks.at(0, chunks.reach(plan.most_tokens));
+  const RowChunk last = chunks.at(chunks.pieces() - 1, chunks.reach(plan.most_tokens));
 
   CHECK(flight.lag < flight.depth);
   CHECK(uint64_t{flight.depth} * chunks.slot_bytes() * lanes <= geometry.layout.payload_bytes());
@@ -67,9 +67,9 @@ TEST_CASE("lanes between hosts fit the smallest window that is allowed") {
       gpu::geometry_for(seats(ranks, 8), window, false, {}).across_hosts(atlas, 0, gpu::far_lanes(window));
   const Plan plan{.placement = {kMaxExperts, ranks}, .top_k = top_k, .tokens = 0, .most_tokens = 5000};
   const uint32_t lanes = combines ? Funnel::lanes(atlas) : atlas.most_lanes();
-  const RowChunks chunks(geometry, geometry.ring, plan, row_bytes, combines ? 4 : 16, lanes);
+  const RowChunks chunks(geometry, geometry.ring, plan, row_bytes, combines ? 4 : 16, lanes, {});
   const Flight flight = geometry.flight(geometry.ring, chunks.slot_bytes(), lanes, chunks.count());
-  const RowChunk first = chunks[0];
+  const RowChunk first = chunks.at(0, chunks.reach(plan.most_tokens));
 
   CHECK(flight.lag < flight.depth);
   CHECK(uint64_t{flight.depth} * chunks.slot_bytes() * lanes <= window / 2);
