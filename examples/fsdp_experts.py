@@ -7,6 +7,7 @@ Dense weights are sharded over all ranks. Experts are split over "ep", and each 
 
 import argparse
 import math
+from collections.abc import Sequence
 
 import crossdock
 import torch
@@ -21,7 +22,7 @@ EXPERTS, TOP_K, EXPERT_WIDTH = 8, 2, 64
 
 
 class Experts(nn.Module):
-    def __init__(self, mine: range) -> None:
+    def __init__(self, mine: Sequence[int]) -> None:
         super().__init__()
         # Every rank draws all experts and keeps its own, so the model does not depend on the ranks.
         self.up = nn.Parameter(torch.randn(EXPERTS, WIDTH, EXPERT_WIDTH)[list(mine)] * WIDTH**-0.5)

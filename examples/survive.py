@@ -67,6 +67,7 @@ def train(rank: int, port: int, device_type: str) -> None:
         compute_gradients(model, step, dist.get_rank(), dist.get_world_size(), device)
         try:
             for parameter in model.parameters():
+                assert parameter.grad is not None
                 dist.all_reduce(parameter.grad)
                 if (rank, step) == (VICTIM, FATAL_STEP):
                     os.kill(os.getpid(), signal.SIGKILL)

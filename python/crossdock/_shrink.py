@@ -27,7 +27,7 @@ def _intercept_shrunken_groups() -> None:
         c10d._world.pg_backend_config.pop(theirs, None)
         return ours
 
-    c10d._create_shrunk_process_group = intercepted
+    c10d._create_shrunk_process_group = intercepted  # type: ignore[assignment]
 
 
 def supports_shrinking(_backend: _native.Backend) -> bool:

@@ -111,7 +111,7 @@ def _is_right(contender: Contender, shape: Shape, x: Any, ids: Tensor, weights: 
     rows, ends, handle = contender.dispatch(x, ids, weights)
     rows, x = rows.bfloat16(), x[0] if shape.fp8 else x
     row_numbers = torch.arange(len(rows), device=x.device)
-    experts = crossdock.ExpertParallel(shape.experts).local_experts.start + torch.bucketize(
+    experts = min(crossdock.ExpertParallel(shape.experts).local_experts, default=0) + torch.bucketize(
         row_numbers, ends, right=True
     )
     out = contender.combine(rows * (experts % 3 - 1)[:, None], handle)

@@ -22,7 +22,7 @@ def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weight
         rows = grouped_product(rows, weights if self.is_transposed else weights.mT, routed.offsets)
         if not self.has_bias:
             return rows
-        biases = shard.weight(getattr(self, f"{name}_bias"), dtype)
+        biases: Tensor = shard.weight(getattr(self, f"{name}_bias"), dtype)
         return rows + biases.repeat_interleave(routed.counts, 0, output_size=rows.shape[0])
 
     inner = (
