@@ -63,5 +63,5 @@ def test_the_benchmark_checks_and_compares(tmp_path, device):
     ]
     assert "x)" in output_of(python(*command, cwd=tmp_path))
     rows = json.loads((tmp_path / "a b.json").read_text())["rows"]
-    assert len({row["operation"] for row in rows}) == 26
+    assert len({row["operation"] for row in rows}) == (29 if device == "cuda" else 28)
     assert all(row["microseconds"]["Crossdock"] > 0 and not row["wrong"] for row in rows)

@@ -301,7 +301,12 @@ def test_on_the_cpu_the_timeout_starts_with_the_wait(pool):
 def disagreeing(me, what):
     tensor = torch.ones(8, device=me.device)
     if me.rank == 0:
-        dist.send(tensor, 1, tag=1)
+        try:
+            dist.send(tensor, 1, tag=1)
+        except crossdock.Error as error:
+            # The news may be back before the send has returned.
+            assert "ranks disagree on a message" in str(error)
+            assert error.ranks == [0, 1]
         return None
     wrong = {"size": tensor[:7], "dtype": tensor.int(), "tag": tensor}[what]
     failure = failure_of(dist.recv, wrong, 0, None, 2 if what == "tag" else 1)

@@ -122,7 +122,8 @@ def test_objects_first_with_lazy_loading_and_gpus_named_differently(tmp_path):
 
 def test_a_tiny_dev_shm_and_a_host_name_that_does_not_resolve(tmp_path):
     need_namespaces()
-    launch = "-m torch.distributed.run --master-addr=127.0.0.1 --nproc-per-node=2"
+    # Without a port, newer torchruns look the host's name up themselves.
+    launch = "-m torch.distributed.run --master-addr=127.0.0.1 --master-port=29500 --nproc-per-node=2"
     steps = "mount -t tmpfs -o size=1m shm /dev/shm && hostname nowhere.invalid && ip link set lo up"
     steps += f' && "$0" {launch} "$1" cpu'
     command = ["unshare", "--map-root-user", "--mount", "--uts", "--net", "sh", "-c", steps]

@@ -15,14 +15,17 @@ enum class Doubt : uint8_t { kNone, kLate, kStalled, kDeparted };
 // A failure of the group, as opposed to a bad argument. Python sees it as crossdock.Error.
 class Error : public std::runtime_error {
  public:
-  explicit Error(const std::string& message, std::vector<int> ranks = {}, Doubt doubt = Doubt::kNone)
-      : std::runtime_error(message), ranks_(std::move(ranks)), doubt_(doubt) {}
+  explicit Error(std::string message, std::vector<int> ranks = {}, Doubt doubt = Doubt::kNone)
+      : std::runtime_error(""), message_(std::move(message)), ranks_(std::move(ranks)), doubt_(doubt) {}
 
+  [[nodiscard]] const char* what() const noexcept override { return message_.c_str(); }
   // The global ranks at fault.
   [[nodiscard]] const std::vector<int>& ranks() const { return ranks_; }
   [[nodiscard]] Doubt doubt() const { return doubt_; }
 
  private:
+  // Copies go to other threads. Those of the base class share a text, in a way that sanitizers cannot see.
+  std::string message_;
   std::vector<int> ranks_;
   Doubt doubt_;
 };

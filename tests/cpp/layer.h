@@ -16,6 +16,7 @@ struct Problem {
   int most_tokens;
   bool one_expert = false;
   bool uniform = false;  // all ranks have the most tokens, and each token distinct experts
+  int align = 0;         // above zero: an open plan, with a capacity and a scale for each token
 
   [[nodiscard]] int tokens(int rank) const {
     if (uniform) {
@@ -76,22 +77,16 @@ class Layer {
     prefixes.before_owner = before_owner.data();
     std::vector<int32_t> offsets(local);
     std::vector<int32_t> counts(local);
-    run(Kind::kRoute,
-        route_job(member_.geometry, {plan_, prefixes, ids_.data(), false, offsets.data(), counts.data()}));
-
+    Counting::Arguments route{plan_, prefixes, ids_.data(), false, offsets.data(), counts.data()};
+    if (problem_.align > 0) {
+      spread_with_capacity(route);
+      return offsets;
+    }
+    run(Kind::kRoute, route_job(member_.geometry, route));
     const RouteSummary summary = member_.last_route();
-    plan_.rows = static_cast<int>(summary.rows);
-    plan_.most_tokens = static_cast<int>(summary.most_tokens);
-    visits_.assign(size_t{1} * plan_.most_tokens * plan_.placement.ranks, {-1, -1});
-    entries_.resize(plan_.rows);
-    slots_.resize(plan_.rows);
-    plan_.slots = slots_.data();
-    plan_.visits = visits_.data();
-    plan_.entries = entries_.data();
-    rows_.resize(size_t{1} * plan_.rows * problem_.hidden);
-    row_weights_.resize(plan_.rows);
-    run(Kind::kDispatch, dispatch_job(member_.geometry, {plan_, row_bytes(), bytes_of(x_), bytes_of(rows_),
-                                                         &prefixes, weights_.data(), row_weights_.data()}));
+    const auto most_tokens = static_cast<int>(summary.most_tokens);
+    make_room(static_cast<int>(summary.rows), most_tokens, most_tokens);
+    run(Kind::kDispatch, dispatch_job(member_.geometry, spreading(prefixes)));
     return offsets;
   }
 
@@ -146,33 +141,102 @@ class Layer {
   }
 
  private:
+  static constexpr float kUnwritten = 99;
+
   [[nodiscard]] uint64_t row_bytes() const { return problem_.hidden * sizeof(float); }
 
   void run(Kind kind, const Job& job) const { member_.run({{.kind = kind}, {}, {}}, job); }
 
-  void check_rows(const std::vector<int32_t>& offsets) const {
-    std::vector<Floats> rows(offsets.size());
-    std::vector<Floats> weights(offsets.size());
+  void make_room(int rows, int most_tokens, int visited_tokens) {
+    plan_.rows = rows;
+    plan_.most_tokens = most_tokens;
+    visits_.assign(size_t{1} * visited_tokens * plan_.placement.ranks, {-1, -1});
+    entries_.resize(rows);
+    slots_.resize(rows);
+    plan_.slots = slots_.data();
+    plan_.visits = visits_.data();
+    plan_.entries = entries_.data();
+    rows_.assign(size_t{1} * rows * problem_.hidden, kUnwritten);
+    row_weights_.assign(rows, kUnwritten);
+  }
+
+  Spreading::Arguments spreading(const Prefixes& prefixes) {
+    return {plan_,     row_bytes(),     bytes_of(x_),       bytes_of(rows_),
+            &prefixes, weights_.data(), row_weights_.data()};
+  }
+
+  // With just enough room, and visits for only half of the tokens, so that the others are searched for.
+  void spread_with_capacity(Counting::Arguments& route) {
+    const int capacity = static_cast<int>(expected_rows().weights.size());
+    first_entries_.resize(plan_.placement.ranks + 1);
+    gaps_.resize(plan_.placement.count(me_));
+    entry_tokens_.resize(capacity);
+    plan_.ledger = {&summary_,
+                    first_entries_.data(),
+                    gaps_.data(),
+                    entry_tokens_.data(),
+                    problem_.most_tokens / 2,
+                    problem_.align > 1,
+                    true};
+    route.plan = plan_;
+    route.seating = {Divisor(problem_.align), capacity};
+    make_room(capacity, Ledger::kLargeBatch, plan_.ledger.visited_tokens);
+    Floats scales = problem_.per_token(me_, 1);
+    row_scales_.assign(capacity, kUnwritten);
+    Spreading::Arguments spread = spreading(route.prefixes);
+    spread.scales = {.bytes = sizeof(float),
+                     .per_line = sizeof(float),
+                     .of_tokens = bytes_of(scales),
+                     .of_rows = bytes_of(row_scales_),
+                     .all_bytes = capacity * sizeof(float),
+                     .row_pitch = sizeof(float),
+                     .word_pitch = sizeof(float)};
+    run(Kind::kDispatch, routed_job(member_.geometry, spread, &route));
+  }
+
+  struct Rows {
+    Floats values;
+    Floats weights;
+    Floats scales;
+    std::vector<int32_t> offsets;
+  };
+
+  [[nodiscard]] Rows expected_rows() const {
+    std::vector<Rows> by_expert(plan_.placement.count(me_));
     for (int owner = 0; owner < plan_.placement.ranks; ++owner) {
       const auto ids = problem_.ids(owner);
       const Floats x = problem_.per_token(owner, problem_.hidden);
-      const Floats slot_weights = problem_.per_token(owner, problem_.top_k);
+      const Floats weights = problem_.per_token(owner, problem_.top_k);
+      const Floats scales = problem_.per_token(owner, 1);
       for (size_t slot = 0; slot < ids.size(); ++slot) {
-        if (const size_t expert = ids[slot] - plan_.placement.first(me_); expert < offsets.size()) {
+        if (const size_t expert = ids[slot] - plan_.placement.first(me_); expert < by_expert.size()) {
+          Rows& rows = by_expert[expert];
           std::copy_n(&x[slot / problem_.top_k * problem_.hidden], problem_.hidden,
-                      std::back_inserter(rows[expert]));
-          weights[expert].push_back(slot_weights[slot]);
+                      std::back_inserter(rows.values));
+          rows.weights.push_back(weights[slot]);
+          rows.scales.push_back(scales[slot / problem_.top_k]);
         }
       }
     }
-    Floats all_rows;
-    Floats all_weights;
-    for (size_t expert = 0; expert < offsets.size(); ++expert) {
-      std::ranges::copy(rows[expert], std::back_inserter(all_rows));
-      std::ranges::copy(weights[expert], std::back_inserter(all_weights));
-      expect(offsets[expert] == std::ssize(all_weights), "an offset");
+    Rows all;
+    for (const Rows& rows : by_expert) {
+      const auto end = all.weights.size() + round_up<size_t>(rows.weights.size(), greater(problem_.align, 1));
+      std::ranges::copy(rows.values, std::back_inserter(all.values));
+      std::ranges::copy(rows.weights, std::back_inserter(all.weights));
+      std::ranges::copy(rows.scales, std::back_inserter(all.scales));
+      all.values.resize(end * problem_.hidden);
+      all.weights.resize(end);
+      all.scales.resize(end);
+      all.offsets.push_back(static_cast<int32_t>(end));
     }
-    expect(rows_ == all_rows && row_weights_ == all_weights, "dispatch's rows and weights");
+    return all;
+  }
+
+  void check_rows(const std::vector<int32_t>& offsets) const {
+    const Rows expected = expected_rows();
+    expect(offsets == expected.offsets, "the offsets");
+    expect(rows_ == expected.values && row_weights_ == expected.weights, "dispatch's rows and weights");
+    expect(problem_.align == 0 || row_scales_ == expected.scales, "the rows' scales");
   }
 
   Member member_;
@@ -188,6 +252,11 @@ class Layer {
   std::vector<uint8_t> slots_;
   Floats rows_;
   Floats row_weights_;
+  Floats row_scales_;
+  RouteSummary summary_{};
+  std::vector<uint32_t> first_entries_;
+  std::vector<Gap> gaps_;
+  std::vector<int32_t> entry_tokens_;
 };
 
 // Routings are made first and replayed later.
