@@ -157,7 +157,7 @@ Answer Beacon::answer(const Question& question) const {
   }
   if (question.wants_directory != 0) {
     Post merged("", 0, nullptr);
-    std::for_each(all.rbegin(), all.rend(), [&](const auto& post) {
+    std::ranges::for_each(all.rbegin(), all.rend(), [&](const auto& post) {
       std::ranges::for_each(post->directory(), [&](const Locator& locator) { merged.learn(locator); });
     });
     answer.directory = merged.directory();
