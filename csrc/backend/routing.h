@@ -77,7 +77,6 @@ class Routing {
   void check_weights(const char* argument, const MaybeTensor& weights, at::IntArrayRef sizes) const;
   // `used` must include all that `body` touches.
   WorkPtr run(const char* title, bool async, std::initializer_list<MaybeTensor> used, Body body) const;
-  [[nodiscard]] Backend& backend() const { return *backend_; }
 
  private:
   [[nodiscard]] bool is_open() const;

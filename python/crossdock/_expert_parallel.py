@@ -11,12 +11,11 @@ from torch import Tensor
 
 from crossdock import _native, _operators
 from crossdock._group import backend_beside
-from crossdock._operators import Dispatched, Experts, ScaleFormat, is_watched
+from crossdock._operators import Dispatched, Experts, ScaleFormat, Tokens, check_num_experts, is_watched
 from crossdock._overlap import Pending, tie
 from crossdock._placement import Placement, seat
 from crossdock._routed import Form, Routed
 
-Tokens = Tensor | tuple[Tensor, Tensor]
 SCALE_FORMATS = {format.name.lower(): int(format) for format in ScaleFormat if format != ScaleFormat.GIVEN}
 NOT_QUANTIZED = int(ScaleFormat.GIVEN)
 
@@ -89,8 +88,7 @@ class ExpertParallel:
         self, num_experts: int, group: dist.ProcessGroup | None = None, *, placement: Placement | None = None
     ) -> None:
         self.num_experts = _whole("num_experts", num_experts)
-        if not 1 <= self.num_experts <= _native.MAX_EXPERTS:
-            raise ValueError(f"num_experts must be from 1 to {_native.MAX_EXPERTS}, not {num_experts}")
+        check_num_experts(self.num_experts)
         self.group = group
         self._backend = backend_beside(group)
         self.place(placement)

@@ -16,6 +16,8 @@ from crossdock import _native
 
 BLOCK = 128  # channels that share a scale
 
+Tokens = Tensor | tuple[Tensor, Tensor]
+
 
 class ScaleFormat(IntEnum):
     GIVEN = 0
@@ -33,6 +35,11 @@ class Experts(NamedTuple):
     held: int
     seats: int
     hash: int
+
+
+def check_num_experts(count: int) -> None:
+    if not 1 <= count <= _native.MAX_EXPERTS:
+        raise ValueError(f"num_experts must be from 1 to {_native.MAX_EXPERTS}, not {count}")
 
 
 class Dispatched(NamedTuple):

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from crossdock import _native
-from crossdock._operators import Experts, ScaleFormat, start_dispatch
+from crossdock._operators import Experts, ScaleFormat, Tokens, check_num_experts, start_dispatch
 from crossdock.compat.deep_ep.utils import EventHandle
-
-Tokens = Tensor | tuple[Tensor, Tensor]
 
 
 def _split(x: Tokens) -> tuple[Tensor, Tensor | None]:
@@ -36,8 +34,7 @@ class Blocks:
     """Experts in consecutive blocks, on a group."""
 
     def __init__(self, backend: _native.Backend, experts: int) -> None:
-        if not 1 <= experts <= _native.MAX_EXPERTS:
-            raise ValueError(f"num_experts must be from 1 to {_native.MAX_EXPERTS}, not {experts}")
+        check_num_experts(experts)
         self.backend, self.experts, self.ranks = backend, experts, backend.size()
         self.first, end = (_native.first_expert(experts, self.ranks, backend.rank() + i) for i in (0, 1))
         self.held = end - self.first
