@@ -1,6 +1,11 @@
+import os
+
 import pytest
 import torch
 from ranks import Pool
+
+# A TCPStore asks DNS for the name of every caller, even on loopback, and a lost reply stops it for seconds.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 NEEDS_GPU = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 

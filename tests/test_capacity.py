@@ -268,6 +268,10 @@ def over_gloo(me):
     if me.rank != 1:
         check_layer(me, replace(BASE, capacity="tight"), pair)
         crossdock.check(pair)
+    ep = crossdock.ExpertParallel(3, dist.group.WORLD)
+    dist.destroy_process_group()
+    with pytest.raises(RuntimeError, match="has been destroyed"):
+        ep.dispatch(torch.ones(1, 4, device=me.device), torch.zeros(1, 1, dtype=torch.long, device=me.device))
 
 
 def test_any_process_group_will_do(run):

@@ -1,5 +1,6 @@
 """Ranks that are killed, stopped or cut off, and who gets the blame."""
 
+import copy
 import itertools
 import os
 import random
@@ -49,11 +50,11 @@ def survivors_of(function, hosts, device, victim, how, *arguments, deadline=DEAD
     return [message for *_, message in results]
 
 
-def together(me, options):
+def together(me, options, store=None):
     """Starting processes and GPUs may take longer than the deadline."""
     torch.ones(1, device=me.device).sum().item()
     me.join(**options)
-    store = me.store()
+    store = store or me.store()
     store.set(f"ready {me.rank}", "+")
     store.wait([f"ready {rank}" for rank in range(me.size)])
     return timedelta(seconds=options["seconds"])
@@ -98,6 +99,45 @@ MOMENTS = ["the first operation", "a subgroup", "a subgroup's operation", "a fir
 )
 def test_a_rank_that_falls_before(device, moment, how, hosts):
     survivors_of(falling_before, hosts, device, 1, how, moment)
+
+
+class Faltering(dist.Store):
+    """Its rank is the last to come to one round of a set-up, and falls before it has told the others."""
+
+    def __init__(self, store, round, fall):
+        super().__init__()
+        self.store, self.round, self.fall = store, round, fall
+
+    def set(self, key, value):
+        self.store.set(key, value)
+
+    def get(self, key):
+        return self.store.get(key)
+
+    def check(self, keys):
+        return self.store.check(keys)
+
+    def add(self, key, value):
+        falters = key.endswith(f"/cpu/0/{self.round}/count")
+        time.sleep(0.3 * falters)
+        count = self.store.add(key, value)
+        if falters:
+            self.fall()
+        return count
+
+
+def faltering_in_set_up(me, victim, how, options, round):
+    plain = copy.copy(me)
+    if me.rank == victim:
+        store = Faltering(me.store(), round, lambda: fall(plain, how))
+        me.store = lambda: store
+    together(me, options, plain.store())
+    return blame(plain, dist.barrier)
+
+
+@pytest.mark.parametrize(("round", "how"), [(0, STOP), (3, STOP), (3, KILL)])
+def test_a_rank_that_falls_in_set_up(round, how):
+    survivors_of(faltering_in_set_up, "abab", "cpu", 0, how, round)
 
 
 def beside_a_late_rank(me, victim, how, options):
@@ -160,7 +200,7 @@ def test_a_recv_from_anyone_ends_when_all_have_left(pool):
     assert pool.run(waiting_for_anyone, [""] * 3, "cpu")[0] == [1, 2]
 
 
-def keeping_the_store(me, victim, how, options):
+def keeping_the_store(me, victim, how, options, call):
     meeting = me.store()
     if me.rank == 0:
         store = served_store()
@@ -171,14 +211,21 @@ def keeping_the_store(me, victim, how, options):
     if me.rank == 0:
         time.sleep(0.3)
         fall(me, how)
-    return blame(me, dist.barrier)
+    if call == "barrier":
+        return blame(me, dist.barrier)
+    meeting.wait(["fell"])
+    time.sleep(0.1)
+    return blame(me, lambda: dist.send(torch.ones(1), 3 - me.rank))
 
 
+@pytest.mark.parametrize("call", ["barrier", "send"])
 @pytest.mark.parametrize("how", [KILL, STOP])
-def test_the_rank_that_serves_the_store_falls(how):
+def test_the_rank_that_serves_the_store_falls(how, call):
     store = served_store()
     with Pool() as pool:
-        pool.start(keeping_the_store, "aab", "cpu", store.port, 0, how, {"seconds": DEADLINE}, join=None)
+        pool.start(
+            keeping_the_store, "aab", "cpu", store.port, 0, how, {"seconds": DEADLINE}, call, join=None
+        )
         for ranks, seconds, message in pool.results([1, 2], seconds=60):
             assert ranks == [0], message
             assert seconds < (2 if how == KILL else DEADLINE + 5)

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from programs import on_two_hosts, output_of, script, torchrun
+from ranks import Pool
 from reference import Case, Layer, check_collectives, check_layer
 
 MIB = 2**20
@@ -103,13 +104,19 @@ def sockets(me):
     return listeners, len(at_first) - len(listeners), len(at_last) - len(listeners)
 
 
-def test_one_host_opens_no_port(pool):
-    assert pool.run(sockets, ["a"] * 2, "cpu") == [([], 0, 0)] * 2
+def sockets_on(hosts):
+    """In new processes, because Gloo's groups of other tests keep their sockets until they are collected."""
+    with Pool() as pool:
+        return pool.run(sockets, list(hosts), "cpu")
 
 
-def test_links_are_made_when_first_needed(pool):
+def test_one_host_opens_no_port():
+    assert sockets_on("aa") == [([], 0, 0)] * 2
+
+
+def test_links_are_made_when_first_needed():
     # On loopback alone. Two gateways and two wards, and after an all_to_all four peers, both ways.
-    assert pool.run(sockets, list("aabbcc"), "cpu") == [(["0100007F"], 4, 8)] * 6
+    assert sockets_on("aabbcc") == [(["0100007F"], 4, 8)] * 6
 
 
 def idle(me):

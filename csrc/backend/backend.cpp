@@ -10,7 +10,7 @@ namespace crossdock {
 namespace {
 
 // A store outlives its groups, and a new group may get the prefix of an old one. So keys carry
-// torchrun's attempt, and how many groups this rank has made under the prefix.
+// the job's attempt, and how many groups this rank has made under the prefix.
 std::string fresh_key(const BoundedStore& store, const std::string& attempt, int rank) {
   const std::string prefix = text("crossdock/", attempt);
   return text(prefix, "/", store.increment(text(prefix, "/groups/", rank)));

@@ -1,13 +1,55 @@
 #include "backend/torch_store.h"
 
+#include <future>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 namespace crossdock {
+namespace {
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+
+// A store that has gone is dialled again and again until its timeout, but the old connection knows at once.
+StorePtr dial(const StorePtr& store) {
+  const auto outcome = std::make_shared<std::promise<StorePtr>>();
+  const auto is_settled = std::make_shared<std::atomic<bool>>();
+  auto race = [&](auto call) {
+    std::thread([=] {
+      try {
+        if (StorePtr dialled = call(); dialled && !is_settled->exchange(true)) {
+          outcome->set_value(std::move(dialled));
+        }
+      } catch (...) {
+        if (!is_settled->exchange(true)) {
+          outcome->set_exception(std::current_exception());
+        }
+      }
+    }).detach();
+  };
+  auto dialled = outcome->get_future();
+  race([store] { return store->clone(); });
+  if (dialled.wait_for(kVigilPeriod) != std::future_status::ready) {
+    race([store] {
+      store->check({"any"});
+      return StorePtr();
+    });
+  }
+  return dialled.get();
+}
+
+}  // namespace
+
+c10d::Store& TorchStore::connection() {
+  const std::scoped_lock lock(dialling_);
+  if (!own_) {
+    own_ = dials_anew_ ? dial(store_) : store_;
+  }
+  return *own_;
+}
 
 std::vector<std::string> TorchStore::get(const std::vector<std::string>& keys) {
   std::vector<std::string> values;
-  for (const std::vector<uint8_t>& value : store_->multiGet(keys)) {
+  for (const std::vector<uint8_t>& value : connection().multiGet(keys)) {
     values.emplace_back(value.begin(), value.end());
   }
   return values;
@@ -27,7 +69,7 @@ std::optional<int> TorchStore::keeper() {
 
 Meeting TorchStore::on_own_connection(Meeting meeting) {
   if (!meeting.store->host().empty()) {
-    meeting.store = std::make_shared<TorchStore>(dynamic_cast<TorchStore&>(*meeting.store).store_->clone());
+    meeting.store = std::make_shared<TorchStore>(dynamic_cast<TorchStore&>(*meeting.store).store_, true);
   }
   return meeting;
 }

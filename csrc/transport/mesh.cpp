@@ -52,9 +52,17 @@ Mesh::Mesh(Meeting meeting) : meeting_(std::move(meeting)), deadline_(Clock::now
 
 BoundedStore Mesh::store() const {
   return {meeting_.store, roster().group, [this] {
+            note_wait("set-up, on the store", Atlas::kNobody);
             return Clock::now() >= deadline_ || alarm().is_raised() || meeting_.abandoned() ||
                    is_interrupted(began_ns_);
           }};
+}
+
+void Mesh::note_wait(const char* what, int peer) const {
+  if (!meeting_.is_pair) {
+    meeting_.lookout->journal().note(
+        {what, peer == Atlas::kNobody ? -1 : roster().global_ranks[peer], host_nanoseconds() - began_ns_});
+  }
 }
 
 // The last rank to come joins all values into one, so each of the others makes a few short requests.
@@ -195,13 +203,22 @@ void Mesh::wait_for(const Awaited& awaited) {
       }
     }
     if (!missing.empty()) {
-      fail(told_failure().value_or(roster().error(
-          text(meeting_.lookout->with_hosts(roster()).describe(missing), " did not join ", meeting_.occasion,
-               " within the timeout of ", std::chrono::duration<double>(meeting_.timeout).count(), " s"),
-          missing, Doubt::kLate)));
+      const Error error = told_failure().value_or(lateness(missing));
+      note_wait("set-up", missing[0]);
+      fail(error);
     }
     keep_vigil(awaited);
   }
+}
+
+// Once all have met, a missing rank may only be a step behind, held up by another.
+Error Mesh::lateness(const std::vector<int>& missing) const {
+  const bool have_met = atlas_ != nullptr;
+  return roster().error(
+      text(meeting_.lookout->with_hosts(roster()).describe(missing),
+           have_met ? " did not finish the set-up for " : " did not join ", meeting_.occasion,
+           " within the timeout of ", std::chrono::duration<double>(meeting_.timeout).count(), " s"),
+      missing, have_met ? Doubt::kStalled : Doubt::kLate);
 }
 
 void Mesh::keep_vigil(const Awaited& awaited) {
@@ -209,18 +226,15 @@ void Mesh::keep_vigil(const Awaited& awaited) {
     return;
   }
   std::vector<int> watched;
-  bool has_noted = meeting_.is_pair;
+  int missing = Atlas::kNobody;
   for (int i = 0; i < lesser(kWatchedAtOnce, roster().size()); ++i) {
     const int rank = last_watched_ = (last_watched_ + 1) % roster().size();
     if (rank != roster().rank && (awaited.needs_everyone || awaited.is_missing(rank))) {
       watched.push_back(rank);
-      if (!has_noted && awaited.is_missing(rank)) {
-        has_noted = true;
-        meeting_.lookout->journal().note(
-            {"set-up", roster().global_ranks[rank], host_nanoseconds() - began_ns_});
-      }
+      missing = missing == Atlas::kNobody && awaited.is_missing(rank) ? rank : missing;
     }
   }
+  note_wait("set-up", missing);
   const std::optional<Error> deserters = meeting_.find_deserters(store(), watched);
   // Read last, because a rank tells before it leaves.
   const std::optional<Error> told = told_failure();

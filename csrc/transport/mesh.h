@@ -78,6 +78,8 @@ class Mesh {
   void wait_for(const Awaited& awaited);
   // Now and then, looks for a reason why the wait cannot end.
   void keep_vigil(const Awaited& awaited);
+  void note_wait(const char* what, int peer) const;
+  [[nodiscard]] Error lateness(const std::vector<int>& missing) const;
   [[nodiscard]] std::optional<Error> told_failure() const;
   // Tells the others, so that they do not blame this rank for leaving.
   [[noreturn]] void fail(const Error& error);

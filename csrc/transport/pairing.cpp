@@ -4,7 +4,10 @@ namespace crossdock {
 
 bool Pairing::greet(int peer, const std::function<bool()>& give_up) const {
   using namespace std::chrono_literals;
-  const BoundedStore store(group_.store, group_.roster.group, give_up);
+  // A store that is stuck must be named before the message's deadline blames the peer.
+  auto last_answer = Clock::now();
+  const BoundedStore store(group_.store, group_.roster.group,
+                           [&] { return give_up() || Clock::now() - last_answer > group_.timeout * 3 / 4; });
   const int me = group_.roster.rank;
   store.set(text(group_.key, "/", me, " at ", peer), "+");
   const std::string knocks = text(group_.key, "/knocks at ", peer);
@@ -13,6 +16,7 @@ bool Pairing::greet(int peer, const std::function<bool()>& give_up) const {
   const auto started = Clock::now();
   std::optional<Error> desertion;
   for (auto next_vigil = started + kVigilPeriod; !store.has(answer);) {
+    last_answer = Clock::now();
     if (desertion) {
       throw Error(*desertion);
     }

@@ -4,7 +4,6 @@ import atexit
 import os
 import signal
 import sys
-import weakref
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any, TypedDict
@@ -12,7 +11,7 @@ from typing import Any, TypedDict
 import torch
 import torch.distributed as dist
 
-from crossdock import _attempt, _native, _shrink
+from crossdock import _attempt, _companion, _native, _shrink
 
 
 @dataclass(kw_only=True)
@@ -118,13 +117,9 @@ def _checked(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
-# Of groups of other backends, for as long as those last.
-_companions: weakref.WeakKeyDictionary[dist.ProcessGroup, _native.Backend] = weakref.WeakKeyDictionary()
-
-
 def backend_of(group: dist.ProcessGroup | None) -> _native.Backend:
     group = _checked(group)
-    if backend := _find_backend(group) or _companions.get(group):
+    if backend := _find_backend(group) or _companion.of(group):
         return backend
     raise ValueError(f"group must use the crossdock backend, not {dist.get_backend(group)}")
 
@@ -132,9 +127,9 @@ def backend_of(group: dist.ProcessGroup | None) -> _native.Backend:
 def backend_beside(group: dist.ProcessGroup | None) -> _native.Backend:
     """The group's own, or one of the same ranks and timeout if it has another backend."""
     group = _checked(group)
-    if not _find_backend(group) and group not in _companions:
+    if not _find_backend(group) and not _companion.of(group):
         options = getattr(group._get_backend(group._device_types[0]), "options", None)
-        _companions[group] = _make_backend(
+        backend = _make_backend(
             dist.PrefixStore("companion", group.get_group_store()),
             group.group_name,
             group.rank(),
@@ -143,6 +138,7 @@ def backend_beside(group: dist.ProcessGroup | None) -> _native.Backend:
             getattr(options, "_timeout", dist.default_pg_timeout),
             Options(),
         )
+        _companion.attach(group, backend)
     return backend_of(group)
 
 
