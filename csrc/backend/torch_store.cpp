@@ -13,7 +13,7 @@ using StorePtr = c10::intrusive_ptr<c10d::Store>;
 StorePtr dial(const StorePtr& store) {
   const auto outcome = std::make_shared<std::promise<StorePtr>>();
   const auto is_settled = std::make_shared<std::atomic<bool>>();
-  auto race = [&](auto call) {
+  auto race = [&](const auto& call) {
     std::thread([=] {
       try {
         if (StorePtr dialled = call(); dialled && !is_settled->exchange(true)) {
