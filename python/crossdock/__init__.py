@@ -11,7 +11,7 @@ from crossdock import nn  # noqa: E402
 from crossdock._error import Error  # noqa: E402
 from crossdock._expert_parallel import ExpertParallel  # noqa: E402
 from crossdock._group import Options, Stats, check, init, release, reserve, stats, status  # noqa: E402
-from crossdock._overlap import Pending  # noqa: E402
+from crossdock._pending import Pending  # noqa: E402
 from crossdock._routed import Routed  # noqa: E402
 
 __all__ = [

@@ -12,9 +12,10 @@ from torch import Tensor
 from crossdock import _native, _operators
 from crossdock._group import backend_beside
 from crossdock._operators import Dispatched, Experts, ScaleFormat, Tokens, check_num_experts, is_watched
-from crossdock._overlap import Pending, tie
+from crossdock._pending import Pending
 from crossdock._placement import Placement, seat
 from crossdock._routed import Form, Routed
+from crossdock._ties import tie
 
 SCALE_FORMATS = {format.name.lower(): int(format) for format in ScaleFormat if format != ScaleFormat.GIVEN}
 NOT_QUANTIZED = int(ScaleFormat.GIVEN)
@@ -64,16 +65,20 @@ def _dispatch_by_cheapest_way(
     inputs: Sequence[Any], needs_grad: bool, async_op: bool
 ) -> tuple[Callable[[], Sequence[Any]], dist.Work | None]:
     """What gives the operator's results once the Work, if there is one, has ended."""
-    if is_watched(inputs[0]) or (needs_grad and not async_op):
+    if is_watched(inputs[0]):
         results = torch.ops.crossdock.dispatch(*inputs)
         return lambda: results, None
     *native, work = _operators.start_dispatch(inputs, bool(async_op))
-    results = _operators.as_outputs(inputs, native, with_empties=needs_grad)
-    if needs_grad:
-        return tie(
-            inputs, None, results, _operators.keep_for_dispatch, _operators.gradients_of_dispatch
-        ), work
-    return lambda: results, work
+    results = _operators.as_outputs(inputs, native, with_empties=False)
+    if not needs_grad:
+        return lambda: results, work
+
+    def keep(ctx: Any) -> tuple[Any, ...]:
+        _operators.keep_for_dispatch(ctx, inputs, results)
+        return *results[:2], inputs[0].new_empty(0, dtype=torch.float32)
+
+    finish = tie((inputs[0], inputs[1], None), keep, _operators.gradients_of_dispatch, async_op)
+    return lambda: finish() + results[3:], work
 
 
 class ExpertParallel:
@@ -127,7 +132,7 @@ class ExpertParallel:
         if min(_whole("max_tokens", max_tokens) + 1, _whole("top_k", top_k), _whole("align", align)) < 1:
             raise ValueError("max_tokens must be 0 or more, and top_k and align 1 or more")
         held = 1 if per_expert else self._experts.held
-        return (self._experts.ranks * max_tokens * min(top_k, held) + held * (align - 1)) // align * align
+        return _operators.worst_case(self._experts.ranks * max_tokens, top_k, held, align)
 
     def load(self, counts: Tensor) -> Tensor:
         """Each expert's rows on all ranks, from `routed.counts` or a sum of those. Collective."""
@@ -230,13 +235,18 @@ class ExpertParallel:
             )
         needs_grad = _needs_grad(y) or _needs_grad(weights) or _needs_grad(routed._link)
         inputs = (y, weights, routed._link, *routed._routing, routed._form.tokens, needs_grad)
-        if is_watched(y) or (needs_grad and not async_op):
+        if is_watched(y):
             out = torch.ops.crossdock.combine(*inputs)
             return _conclude(lambda: out, None, async_op)
         out, _, work = _native.combine(routed._routing, y, weights, needs_grad, bool(async_op))
         if not needs_grad:
             return _conclude(lambda: out, work, async_op)
-        finish = tie(inputs, routed._link, out, _operators.keep_for_combine, _operators.gradients_of_combine)
+
+        def keep(ctx: Any) -> Any:
+            _operators.keep_for_combine(ctx, inputs, out)
+            return out
+
+        finish = tie((y, weights, routed._link), keep, _operators.gradients_of_combine, async_op)
         return _conclude(finish, work, async_op)
 
 

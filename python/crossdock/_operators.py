@@ -42,6 +42,11 @@ def check_num_experts(count: int) -> None:
         raise ValueError(f"num_experts must be from 1 to {_native.MAX_EXPERTS}, not {count}")
 
 
+def worst_case(tokens: int, top_k: int, experts: int, align: int) -> int:
+    """The most rows that `tokens` in all can make at a rank's experts, padding included."""
+    return (tokens * min(top_k, experts) + experts * (align - 1)) // align * align
+
+
 class Dispatched(NamedTuple):
     x: Tensor  # with a quantizer, a stand-in that takes no memory
     weights: Tensor
@@ -184,8 +189,8 @@ def keep_for_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor])
     ctx.tokens_and_top_k = inputs[2].shape
     ctx.rows = out.x.shape, out.x.dtype
     ctx.save_for_backward(out.header, out.sent, out.received)
-    unneeded = (tensor for tensor, needed in zip((out.x, out.weights), ctx.needs, strict=True) if not needed)
-    ctx.mark_non_differentiable(*unneeded, out.data, out.scales)
+    constants = None if ctx.needs[0] else out.x, None if ctx.needs[1] else out.weights, out.data, out.scales
+    ctx.mark_non_differentiable(*[tensor for tensor in constants if tensor is not None])
     # Zeros stand in for an unused output, but only where they must travel.
     ctx.set_materialize_grads(False)
 
@@ -205,8 +210,8 @@ def gradients_of_dispatch(
         weights = None
     elif weights is None:
         weights = routing[1].new_zeros(shape[0], dtype=torch.float32)
-    if async_op:
-        *gradients, work = _native.dispatch_backward(routing, rows, weights, True)
+    if async_op or not is_watched(rows):
+        *gradients, work = _native.dispatch_backward(routing, rows, weights, async_op)
     else:
         gradients, work = (
             torch.ops.crossdock.dispatch_backward(routing, rows, weights, *ctx.tokens_and_top_k),
@@ -224,8 +229,8 @@ def keep_for_combine(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 def gradients_of_combine(ctx: Any, async_op: bool, gradient: Tensor) -> Any:
     """Those of y and the weights, and a Work if `async_op`."""
     *routing, weights, y = ctx.saved_tensors
-    if async_op:
-        rows, dots, work = _native.combine_backward(routing, gradient, weights, y, True)
+    if async_op or not is_watched(gradient):
+        rows, dots, work = _native.combine_backward(routing, gradient, weights, y, async_op)
     else:
         (rows, dots), work = (
             torch.ops.crossdock.combine_backward(routing, gradient, weights, y, ctx.rows),

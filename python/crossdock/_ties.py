@@ -1,32 +1,26 @@
-"""Calls that run beside the caller's work, in the backward pass too."""
+"""Autograd for calls that skip PyTorch's dispatcher, which would cost several times what they do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-Result = TypeVar("Result")
 
+class _Whole(torch.autograd.Function):
+    """A call that has ended."""
 
-class Pending(Generic[Result]):
-    """What a call with async_op=True returns."""
+    @staticmethod
+    def forward(ctx: Any, gradients_of: Callable[..., Any], keep: Callable[[Any], Any], *inputs: Any) -> Any:
+        ctx.gradients_of = gradients_of
+        return keep(ctx)
 
-    def __init__(self, finish: Callable[[], Result], work: Any) -> None:
-        self._finish: Callable[[], Result] | None = finish
-        self._work, self._grad_mode = work, torch.is_grad_enabled()
-
-    def wait(self) -> Result:
-        """Gives the result. On CUDA it is the current stream that waits, and not the host."""
-        if self._finish is not None:
-            if self._work is not None:
-                self._work.wait()
-            with torch.set_grad_enabled(self._grad_mode):
-                self._result = self._finish()
-            self._finish = self._work = None
-        return self._result
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gradients_of(ctx, False, *gradients)[0], None
 
 
 @dataclass
@@ -68,18 +62,14 @@ class _Wait(torch.autograd.Function):
 
 
 def tie(
-    inputs: Sequence[Any],
-    link: Tensor | None,
-    output: Any,
-    keep: Callable[..., None],
+    inputs: tuple[Tensor, Tensor | None, Tensor | None],
+    keep: Callable[[Any], Any],
     gradients_of: Callable[..., Any],
+    async_op: bool,
 ) -> Callable[[], Any]:
-    """Ties the output of a call that has started to its first two inputs, once the result is called."""
+    """Ties what `keep` returns to the rows, weights and link of a call, once the result is called."""
+    if not async_op:
+        return lambda: _Whole.apply(gradients_of, keep, *inputs)
     way_back = _WayBack(gradients_of)
-    token = _Call.apply(way_back, *inputs[:2], link)
-
-    def keep_output(ctx: Any) -> Any:
-        keep(ctx, inputs, output)
-        return output
-
-    return lambda: _Wait.apply(token, way_back, keep_output)
+    token = _Call.apply(way_back, *inputs)
+    return lambda: _Wait.apply(token, way_back, keep)
