@@ -75,6 +75,7 @@ if(CROSSDOCK_WITH_VERBS)
     csrc/transport/verbs_nic.cpp
     csrc/transport/verbs_wire.cpp)
   target_link_libraries(crossdock_core PRIVATE ${CMAKE_DL_LIBS})
+  target_compile_definitions(crossdock_core INTERFACE CROSSDOCK_WITH_VERBS)
 else()
   message(WARNING "Building without RDMA: there is no infiniband/verbs.h of rdma-core 35 or newer")
   target_sources(crossdock_core PRIVATE csrc/transport/verbs_absent.cpp)
@@ -92,6 +93,7 @@ if(CROSSDOCK_ARCHITECTURES)
     csrc/kernels/command_rate.cu
     csrc/kernels/courier.cpp
     csrc/kernels/engine.cpp
+    csrc/kernels/ids.cu
     csrc/kernels/launch.cu
     csrc/kernels/link.cpp
     csrc/kernels/packing.cu
@@ -114,6 +116,7 @@ if(CROSSDOCK_TORCH_DIR)
     csrc/backend/dispatching.cpp
     csrc/backend/freight.cpp
     csrc/backend/fusion.cpp
+    csrc/backend/ids.cpp
     csrc/backend/messages.cpp
     csrc/backend/module.cpp
     csrc/backend/queue.cpp

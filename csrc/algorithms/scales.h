@@ -69,6 +69,7 @@ struct Scales {
   uint32_t bytes = 0;     // of each row
   uint32_t per_line = 0;  // how many travel with each 128 bytes of a row that is cut into pieces
   Quantizer quantizer;
+  bool by_slot = false;  // a token has a word for each top-k slot, and a row keeps only that of its own
   const std::byte* of_tokens = nullptr;  // [tokens][bytes], unless the quantizer makes them
 
   // Rows come in groups, and each word of a row's scales may lie apart from the last.

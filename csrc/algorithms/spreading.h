@@ -232,7 +232,10 @@ class Spreading {
       const int first = token * a_.plan.top_k;
       CROSSDOCK_NO_UNROLL
       for (int link = first; link < first + batch.count[token]; ++link) {
-        *reinterpret_cast<decltype(unit)*>(a_.scales.at(batch.index[link], byte)) = unit;
+        const int row = batch.index[link];
+        if (!a_.scales.by_slot || a_.plan.slots[row] == byte / Scales::kWord) {
+          *reinterpret_cast<decltype(unit)*>(a_.scales.at(row, byte)) = unit;
+        }
       }
     });
   }

@@ -2,20 +2,17 @@
 
 #include <ATen/ops/empty.h>
 
+#include "backend/ids.h"
+
 namespace crossdock {
 namespace {
 
-void check_ids(const at::Tensor& ids, const at::Tensor& x) {
+void check_ids_of(const at::Tensor& ids, const at::Tensor& x) {
   TORCH_CHECK_VALUE(ids.dim() == 2 && ids.size(0) == x.size(0), "topk_ids must have the shape [", x.size(0),
                     ", k], with a row for each row of x, not ", ids.sizes());
-  TORCH_CHECK_TYPE(ids.scalar_type() == at::kInt || ids.scalar_type() == at::kLong,
-                   "topk_ids must be int32 or int64, not ", name(dtype_of(ids)));
+  check_ids(ids);
   TORCH_CHECK_VALUE(ids.device() == x.device(), "topk_ids must be on ", x.device(), ", like x, not ",
                     ids.device());
-  TORCH_CHECK_VALUE(ids.size(1) >= 1 && ids.size(1) <= kMaxTopK, "topk_ids must have 1 to ", kMaxTopK,
-                    " columns, not ", ids.size(1));
-  TORCH_CHECK_VALUE(ids.numel() <= kMaxRoutedRows, "topk_ids has ", ids.numel(),
-                    " elements, and the limit is ", kMaxRoutedRows);
 }
 
 void check_options(const DispatchOptions& options, const Experts& experts) {
@@ -67,7 +64,7 @@ struct Consignment {
 Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& topk_ids,
                     const MaybeTensor& topk_weights, const DispatchOptions& options) {
   const at::Tensor& x = freight.tokens;
-  check_ids(topk_ids, x);
+  check_ids_of(topk_ids, x);
   check_options(options, experts);
   const int64_t capacity = options.capacity.value_or(0);
   const auto backend = Backend::with_id(experts.group);

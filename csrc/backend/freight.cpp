@@ -16,7 +16,7 @@ void check_row_dtype(const char* argument, const at::Tensor& tensor) {
 }
 
 Freight::Freight(const at::Tensor& x, const MaybeTensor& scales, Form form)
-    : quantizer_{form.format, dtype_of(x)}, column_major_(form.column_major) {
+    : quantizer_{form.format, dtype_of(x)}, column_major_(form.column_major), by_slot_(form.by_slot) {
   TORCH_CHECK_VALUE(x.layout() == at::kStrided && x.dim() == 2,
                     "x must have the shape [tokens, hidden], not ", x.sizes());
   TORCH_CHECK_VALUE(!scales || !quantizer_.is_on(), "x has scales already, so it cannot be quantized");
@@ -68,14 +68,14 @@ void Freight::allocate(int64_t count, int64_t per_group) {
     type = column_major_ ? at::kInt : at::kFloat8_e8m0fnu;
   }
   const auto size = static_cast<int64_t>(at::elementSize(type));
-  const auto columns = ceil_div<int64_t>(scale_bytes(), size);
+  const auto columns = by_slot_ ? 1 : ceil_div<int64_t>(scale_bytes(), size);
   const int64_t groups = per_group > 0 ? count / per_group : 1;
   const int64_t each = per_group > 0 ? per_group : count;
   // The GEMMs that want columns load each from a 16-byte boundary.
   const int64_t height = column_major_ ? round_up(each, 4) : each;
   at::Tensor all = at::empty({groups, column_major_ ? columns : each, column_major_ ? height : columns},
                              options.dtype(type));
-  if (columns * size != scale_bytes()) {
+  if (columns * size > scale_bytes()) {
     all.zero_();
   }
   if (column_major_) {
@@ -95,11 +95,15 @@ Scales Freight::scales() const {
   Scales scales{.bytes = scale_bytes(),
                 .per_line = given_ ? static_cast<uint32_t>(per_line) : quantizer_.scale_bytes(),
                 .quantizer = quantizer_,
+                .by_slot = by_slot_,
                 .of_tokens = given_ ? static_cast<const std::byte*>(given_->data_ptr()) : nullptr,
                 .of_rows = static_cast<std::byte*>(out.data_ptr()),
                 .all_bytes = out.numel() > 0 ? out.storage().nbytes() : 0,
                 .row_pitch = out.stride(-2) * size,
                 .word_pitch = column_major_ ? out.stride(-1) * size : Scales::kWord};
+  if (by_slot_) {
+    scales.word_pitch = 0;
+  }
   if (out.dim() == 3) {
     scales.group_rows = Divisor(out.size(1));
     scales.group_pitch = out.stride(0) * size;

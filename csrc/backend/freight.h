@@ -15,6 +15,7 @@ class Freight {
   struct Form {
     ScaleFormat format = ScaleFormat::kGiven;
     bool column_major = false;  // of the rows' scales
+    bool by_slot = false;       // as in Scales
   };
 
   // Throws if they cannot travel. Without scales or a format, `x` must have a dtype that combine can sum.
@@ -41,6 +42,7 @@ class Freight {
   MaybeTensor given_;
   Quantizer quantizer_;
   bool column_major_;
+  bool by_slot_;
 };
 
 void check_row_dtype(const char* argument, const at::Tensor& tensor);

@@ -3,6 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend/dispatching.h"
+#include "backend/ids.h"
 #include "backend/process_group.h"
 #include "kernels/command_rate.h"
 #include "transport/survey.h"
@@ -152,6 +153,19 @@ void bind_routing(py::module_& module) {
       WithoutGil());
   module.def("origins",
              [](const std::array<at::Tensor, 3>& routing) { return routing_of(routing).origins(); });
+  module.def(
+      "weights_of_rows",
+      [](const std::array<at::Tensor, 3>& routing, const at::Tensor& weights) {
+        return routing_of(routing).weights_of_rows(weights);
+      },
+      WithoutGil());
+  module.def("count_ids", &count_ids, WithoutGil());
+  module.def(
+      "localise_ids",
+      [](const at::Tensor& words, const at::Tensor& rows_in_use, int first, int count, int top_k, bool wide) {
+        return localise_ids(words, rows_in_use, {first, count}, top_k, wide);
+      },
+      WithoutGil());
   module.def("first_expert",
              [](int experts, int ranks, int rank) { return Placement{experts, ranks}.first(rank); });
   module.attr("MAX_EXPERTS") = kMaxExperts;

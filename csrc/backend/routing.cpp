@@ -254,4 +254,10 @@ Routing::Results Routing::dispatch_again(Freight freight, bool async) const {
               [=](Engine& engine) { engine.run({mark}, dispatch_job(engine.geometry(), arguments)); })};
 }
 
+at::Tensor Routing::weights_of_rows(const at::Tensor& weights) const {
+  check_weights("topk_weights", weights, {header_.tokens, header_.top_k});
+  const Freight freight(weights.narrow(1, 0, 0), weights, {.by_slot = true});
+  return dispatch_again(freight, /*async=*/false).side.value_or(at::Tensor()).flatten();
+}
+
 }  // namespace crossdock

@@ -61,6 +61,8 @@ class Routing {
                                          const MaybeTensor& y, bool async) const;
   // Other tokens to the same rows, and their scales.
   [[nodiscard]] Results dispatch_again(Freight freight, bool async) const;
+  // Of an open plan: each row's weight, from other top-k weights than those of its dispatch.
+  [[nodiscard]] at::Tensor weights_of_rows(const at::Tensor& weights) const;
 
   // Of an open plan: each owner's first entry, each entry's row and token, and each row's top-k slot.
   [[nodiscard]] std::array<at::Tensor, 4> origins() const;

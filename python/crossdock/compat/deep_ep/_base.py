@@ -2,13 +2,12 @@
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from crossdock._group import backend_beside
 from crossdock.compat.deep_ep._routes import Route
@@ -26,9 +25,18 @@ def refuse(**arguments: object) -> None:
         raise NotImplementedError(f"Crossdock's deep_ep does not support {' or '.join(asked)}")
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
-    leaves = [leaf.tensors if isinstance(leaf, Route) else leaf for leaf in tree_leaves(values)]
-    return [leaf for leaf in tree_leaves(leaves) if isinstance(leaf, Tensor) and leaf.is_cuda]
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, tuple | list):
+        for each in value:
+            yield from _leaves(each)
+    else:
+        yield value
+        if isinstance(value, Route):
+            yield from value.tensors
+
+
+def _tensors_in(values: object) -> list[Tensor]:
+    return [leaf for leaf in _leaves(values) if isinstance(leaf, Tensor) and leaf.is_cuda]
 
 
 class BufferBase:
@@ -67,7 +75,7 @@ class BufferBase:
             with torch.cuda.stream(self._stream):
                 after.current_stream_wait()
                 result, ended = work(), EventHandle()
-            for route in tree_leaves(result):
+            for route in _leaves(result):
                 if isinstance(route, Route):
                     route.made = ended
             for tensors, stream in [(on_gpu, self._stream), (_tensors_in(result), current)]:

@@ -194,10 +194,10 @@ class Buffer(BufferBase):
             capacity = num_worst_tokens if traffic is None else int(traffic[:, self.rank].sum())
             if topk_idx is None:
                 by_rank, ids = Blocks(self._backend, self.group_size), _ranks_of_tokens(is_token_in_rank)
-                rows, _, route = RowPerRank.dispatch(by_rank, x, ids, None, capacity)
+                rows, route = RowPerRank.dispatch(by_rank, x, ids, None, capacity)
                 return rows, None, None, counts, route, traffic
-            rows, weights, route = RowPerRank.dispatch(blocks, x, topk_idx, topk_weights, capacity)
-            return rows, route.local_ids.to(topk_idx.dtype, copy=True), weights, counts, route, traffic
+            rows, route = RowPerRank.dispatch(blocks, x, topk_idx, topk_weights, capacity)
+            return rows, *route.ids_and_weights(topk_idx.dtype), counts, route, traffic
 
         inputs = x, num_tokens_per_rank, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
         (*received, counts, route, traffic), event = self._launch(work, inputs, previous_event, async_finish)
@@ -305,6 +305,6 @@ class Buffer(BufferBase):
         y = handle.combine_buffer if zero_copy else x
 
         def work() -> Tensor:
-            return handle.route.combine_weighted(y, topk_weights.where(topk_idx >= 0, 0), out)
+            return handle.route.combine_weighted(y, topk_weights.masked_fill(topk_idx < 0, 0), out)
 
         return self._launch_with_hook(work, (y, topk_idx, topk_weights, out), async_finish, return_recv_hook)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from crossdock._operators import worst_case
 from crossdock.compat.deep_ep._base import WINDOW_BYTES, BufferBase, refuse
 from crossdock.compat.deep_ep._routes import Blocks, Origins, RowPerExpert, RowPerRank, Tokens
 from crossdock.compat.deep_ep.utils import EventHandle, EventOverlap
@@ -179,43 +180,46 @@ class ElasticBuffer(BufferBase):
         if handle is None and not is_exact and len(ids) > limit:
             raise ValueError(f"x has {len(ids)} tokens, but num_max_tokens_per_rank is {limit}")
 
-        def first_time(blocks: Blocks) -> tuple[Any, ...]:
-            if do_expand:
-                most = self.num_ranks * limit * min(ids.shape[1], blocks.held) + blocks.held * (align - 1)
-                capacity = None if is_exact else most + -most % align
-                options: dict[str, Any] = {
-                    "capacity": capacity,
-                    "align": align,
-                    "column_major": use_tma_aligned_col_major_sf,
-                }
-                return *RowPerExpert.dispatch(blocks, x, ids, topk_weights, **options), None
-            traffic, counts = blocks.census(*blocks.count(ids)[:2]) if is_exact else (None, None)
-            capacity = self.num_ranks * limit if traffic is None else int(traffic[:, self.rank_idx].sum())
-            return *RowPerRank.dispatch(
+        def expanded(blocks: Blocks) -> tuple[Any, ...]:
+            capacity = (
+                None if is_exact else worst_case(self.num_ranks * limit, ids.shape[1], blocks.held, align)
+            )
+            column_major = use_tma_aligned_col_major_sf
+            rows, weights, route = RowPerExpert.dispatch(
+                blocks, x, ids, topk_weights, capacity=capacity, align=align, column_major=column_major
+            )
+            return rows, None, weights, route, None
+
+        def by_rank(blocks: Blocks) -> tuple[Any, ...]:
+            capacity, counts = None if is_exact else self.num_ranks * limit, None
+            # Counting first costs a collective, but the caller can then have its counts while the rows move.
+            if is_exact and async_with_compute_stream:
+                traffic, counts = blocks.census(*blocks.count(ids)[:2])
+                capacity = int(traffic[:, self.rank_idx].sum())
+            rows, route = RowPerRank.dispatch(
                 blocks, x, ids, topk_weights, capacity, use_tma_aligned_col_major_sf
-            ), counts
+            )
+            return rows, *route.ids_and_weights(ids.dtype), route, counts
+
+        def again(route: RowPerExpert | RowPerRank) -> tuple[Any, ...]:
+            rows = route.again(x, use_tma_aligned_col_major_sf)
+            weights = None if topk_weights is None else route.weights_of_rows(topk_weights)
+            row_ids = route.ids_and_weights(ids.dtype)[0] if isinstance(route, RowPerRank) else None
+            return rows, row_ids, weights, route, None
 
         def work() -> tuple[Any, ...]:
             # There is no epilogue, so all of it waits.
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
             if handle is None:
-                rows, weights, route, counts = first_time(Blocks(self._backend, num_experts or 0))
+                *received, route, counts = (expanded if do_expand else by_rank)(
+                    Blocks(self._backend, num_experts or 0)
+                )
             else:
-                route, counts = handle.route, None
-                rows = route.again(x, use_tma_aligned_col_major_sf)
-                weights = None if topk_weights is None else route.weights_of_rows(topk_weights)
+                *received, route, counts = again(handle.route)
             if cumulative_local_expert_recv_stats is not None:
                 cumulative_local_expert_recv_stats.add_(route.expert_counts())
-            row_ids = route.local_ids.to(ids.dtype, copy=True) if isinstance(route, RowPerRank) else None
-            return (
-                rows,
-                row_ids,
-                weights,
-                route,
-                ids.clone() if handle is None and do_handle_copy else ids,
-                counts,
-            )
+            return *received, route, ids.clone() if handle is None and do_handle_copy else ids, counts
 
         inputs = x, ids, topk_weights, cumulative_local_expert_recv_stats, handle and handle.route
         results, event = self._launch(work, inputs, previous_event, async_with_compute_stream)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from crossdock import _native
 from crossdock._operators import Experts, ScaleFormat, Tokens, check_num_experts, start_dispatch
@@ -23,13 +24,6 @@ def _float32(weights: Tensor | None) -> Tensor | None:
     return None if weights is None else weights.float()
 
 
-def _histogram(values: Tensor, bins: int) -> Tensor:
-    """Values of -1 and of `bins` count for nothing. Unlike bincount, it does not wait for the GPU."""
-    indices = values.flatten().long() % (bins + 1)
-    counts = torch.zeros(bins + 1, dtype=torch.int32, device=values.device)
-    return counts.scatter_add_(0, indices, counts.new_ones(()).expand_as(indices))[:bins]
-
-
 class Blocks:
     """Experts in consecutive blocks, on a group."""
 
@@ -39,39 +33,33 @@ class Blocks:
         self.first, end = (_native.first_expert(experts, self.ranks, backend.rank() + i) for i in (0, 1))
         self.held = end - self.first
 
-    def rank_of(self, device: torch.device) -> Tensor:
-        """By id. The last entry, for -1, is the number of ranks."""
-        return _tables(self.experts, self.ranks, device)[self.experts + 1 :]
-
-    def count(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def count(self, ids: Tensor) -> list[Tensor]:
         """This rank's tokens for each rank and for each expert, and which go to which rank."""
-        # The dispatch reports an id that is out of range.
-        ids = ids.clamp(-1, self.experts)
-        in_rank = torch.zeros(len(ids), self.ranks + 1, dtype=torch.bool, device=ids.device)
-        in_rank = in_rank.scatter_(1, self.rank_of(ids.device)[ids].long(), True)[:, :-1].contiguous()
-        return in_rank.sum(0, dtype=torch.int32), _histogram(ids, self.experts), in_rank
+        return _native.count_ids(ids, self.experts, self.ranks)
 
     def census(self, per_rank: Tensor, per_expert: Tensor) -> tuple[Tensor, list[int]]:
         """On the host: what each rank sends to each, and what this rank's experts get. Collective."""
         mine = torch.cat([per_rank, per_expert]).int()
         everyone = mine.new_empty(self.ranks, len(mine))
-        self.backend.allgather([list(everyone)], [mine]).wait()
+        options = AllgatherOptions()
+        options.asyncOp = False
+        self.backend.allgather([everyone.unbind()], [mine], options)
         everyone = everyone.cpu()
         # A failure on a GPU leaves negative counts, and its cause with the group.
-        if (everyone < 0).any():
+        if everyone.min().item() < 0:
             self.backend.check()
         first = self.ranks + self.first
         return everyone[:, : self.ranks], everyone[:, first : first + self.held].sum(0).tolist()
 
 
 @functools.cache
-def _tables(experts: int, ranks: int, device: torch.device) -> Tensor:
+def _seats(experts: int, ranks: int, device: torch.device) -> Tensor:
     """A placement with one seat for each rank, as in algorithms/counting.h."""
     firsts = [_native.first_expert(experts, ranks, rank) for rank in range(ranks + 1)]
     holders = [rank for rank in range(ranks) for _ in range(firsts[rank], firsts[rank + 1])]
     with torch.inference_mode(False):
         return torch.tensor(
-            [*range(experts + 1, 2 * experts + 2), *holders, ranks], dtype=torch.int32, device=device
+            [*range(experts + 1, 2 * experts + 2), *holders], dtype=torch.int32, device=device
         )
 
 
@@ -123,11 +111,6 @@ class Route:
             *_native.dispatch_again(self.routing, data, scales, ScaleFormat.GIVEN, by_column, False)[:2]
         )
 
-    def _bring(self, weights: Tensor) -> Tensor:
-        """For each row, all top-k weights of its token."""
-        weights = weights.float()
-        return self.again((weights[:, :0], weights))[1].flatten(0, -2)
-
     def _sum(
         self, y: Tensor, weights: Any = None, values: Any = None, bias: Any = None, out: Any = None
     ) -> Any:
@@ -165,9 +148,7 @@ class RowPerExpert(Route):
         return self.counts
 
     def weights_of_rows(self, weights: Tensor) -> Tensor:
-        # Rows that are not in use have any slot.
-        slots = _native.origins(self.routing)[3].clamp(max=self.top_k - 1)
-        return self._bring(weights).gather(1, slots.long()[:, None])[:, 0]
+        return _native.weights_of_rows(self.routing, weights.float())
 
     def combine(self, y: Tensor, weights: Tensor | None, bias: Any) -> tuple[Tensor, Tensor | None]:
         out, returned = self._sum(y, values=weights, bias=bias)
@@ -182,7 +163,7 @@ class RowPerExpert(Route):
 class RowPerRank(Route):
     """A placement in which all experts of a rank share one seat. Ids and weights travel as scales do."""
 
-    local_ids: Tensor  # int32 [rows, k], or -1
+    _labels: Tensor  # int32: each row's global ids, and perhaps its weights
 
     @classmethod
     def dispatch(
@@ -191,9 +172,9 @@ class RowPerRank(Route):
         x: Tokens,
         ids: Tensor,
         weights: Tensor | None,
-        capacity: int,
+        capacity: int | None,
         column_major: bool = False,
-    ) -> tuple[Tokens, Tensor | None, "RowPerRank"]:
+    ) -> tuple[Tokens, "RowPerRank"]:
         data, scales = _split(x)
         if scales is not None and scales.element_size() != 4:
             raise TypeError(f"scales must be float32 or packed in int32, not {scales.dtype}")
@@ -205,39 +186,30 @@ class RowPerRank(Route):
         extras = torch.cat([part.view(torch.int32) for part in parts if part is not None], 1)
         experts = Experts(blocks.backend.id, blocks.ranks, blocks.experts, 1, blocks.ranks, blocks.experts)
         column_major = column_major and scales is not None
-        inputs = (
-            data,
-            None,
-            ids,
-            extras,
-            _tables(blocks.experts, blocks.ranks, ids.device),
-            experts,
-            capacity,
-            1,
-        )
-        results = start_dispatch(
-            (*inputs, False, ScaleFormat.GIVEN, column_major, False, False), False, once=True
-        )
+        inputs = data, None, ids, extras, _seats(blocks.experts, blocks.ranks, ids.device), experts, capacity
+        options = 1, False, ScaleFormat.GIVEN, column_major, False, False
+        results = start_dispatch((*inputs, *options), False, once=True)
         route = cls(blocks, ids.shape[1], results)
-
-        widths = [0 if part is None else part.shape[1] for part in parts]
-        row_scales, row_ids, row_weights = results[1].split(widths, 1)
-        row_ids = row_ids - blocks.first
-        is_used = torch.arange(capacity, device=ids.device)[:, None] < route.counts
-        is_here = is_used & (row_ids >= 0) & (row_ids < blocks.held)
-        route.local_ids = row_ids.where(is_here, -1).contiguous()
-        route.tensors.append(route.local_ids)
+        route._labels = results[1]
+        route.tensors.append(results[1])
         if scales is not None:
+            row_scales, route._labels = results[1].tensor_split([scales.shape[1]], 1)
             scales = (row_scales if column_major else row_scales.contiguous()).view(scales.dtype)
-        if weights is not None:
-            weights = row_weights.view(torch.float32).where(is_here, 0).contiguous()
-        return _paired(results[0], scales), weights, route
+        return _paired(results[0], scales), route
+
+    def ids_and_weights(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """[rows, k]: local ids, with -1 and no weight for other ranks' experts."""
+        return _native.localise_ids(
+            self._labels, self.counts, self.blocks.first, self.blocks.held, self.top_k, dtype == torch.int64
+        )
 
     def expert_counts(self) -> Tensor:
-        return _histogram(self.local_ids, self.blocks.held)
+        return _native.count_ids(self.ids_and_weights(torch.int32)[0], self.blocks.held, 1)[1]
 
     def weights_of_rows(self, weights: Tensor) -> Tensor:
-        return self._bring(weights).where(self.local_ids >= 0, 0)
+        weights = weights.float()
+        of_rows = self.again((weights[:, :0], weights))[1]
+        return of_rows.masked_fill_(self.ids_and_weights(torch.int32)[0] < 0, 0)
 
     def combine(self, y: Tensor, weights: Tensor | None, bias: Any) -> tuple[Tensor, Tensor | None]:
         return self._sum(y, bias=bias)[0], None if weights is None else self._sum(weights.float())[0]
