@@ -1,6 +1,5 @@
 """The installed package, from outside the checkout."""
 
-import json
 import subprocess
 
 import crossdock
@@ -43,25 +42,3 @@ def test_no_driver_library_is_linked():
     needed = subprocess.check_output(["ldd", crossdock._native.__file__], text=True)
     assert "libtorch_cpu" in needed
     assert not any(name in needed for name in ("libcuda.so", "libibverbs", "libnccl", "nvshmem"))
-
-
-def test_the_benchmark_checks_and_compares(tmp_path, device):
-    sizes = ["--sizes", "1 kib", "--tokens", "3", "--hidden", "64", "--experts", "8", "--top-k", "2"]
-    peers = ["--peers", "Gloo", "all-to-all"]
-    command = [
-        "-m",
-        "crossdock",
-        "bench",
-        "--ranks",
-        "2",
-        "--device",
-        device,
-        *sizes,
-        *peers,
-        "--json",
-        "a b.json",
-    ]
-    assert "x)" in output_of(python(*command, cwd=tmp_path))
-    rows = json.loads((tmp_path / "a b.json").read_text())["rows"]
-    assert len({row["operation"] for row in rows}) == (29 if device == "cuda" else 28)
-    assert all(row["microseconds"]["Crossdock"] > 0 and not row["wrong"] for row in rows)

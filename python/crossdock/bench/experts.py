@@ -11,7 +11,9 @@ from torch import Tensor
 
 import crossdock
 from crossdock.bench.report import Report, Row
-from crossdock.bench.timing import holds_everywhere, microseconds
+from crossdock.bench.timing import floor, holds_everywhere, microseconds
+
+ROUTINGS = ("uniform", "skewed", "one-rank")
 
 
 @dataclass
@@ -22,16 +24,27 @@ class Shape:
     top_k: int
     exact: bool = True  # or with room for the worst case, and no wait for the GPU
     fp8: bool = False  # the tokens are e4m3 with scales already
+    routing: str = "uniform"
 
-    def describe(self) -> str:
-        return f"{self.tokens} tokens" + ", no sync" * (not self.exact) + ", FP8" * self.fp8
+    def row(self, operation: str, *variants: str) -> Row:
+        own = "no sync" * (not self.exact), "FP8" * self.fp8, self.routing * (self.routing != "uniform")
+        return Row(operation, self.tokens, "tokens", ", ".join(filter(None, own + variants)))
 
     def make_tokens(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """With their ids and weights."""
+        popularity = torch.ones(self.experts)
+        if self.routing == "skewed":
+            popularity /= 1 + torch.randperm(self.experts, generator=torch.Generator().manual_seed(0))
+        elif self.routing == "one-rank":
+            popularity[-(-self.experts // dist.get_world_size()) :] = 1e-20
         torch.manual_seed(dist.get_rank())
         x = torch.randn(self.tokens, self.hidden, device=device, dtype=torch.bfloat16)
-        weights, ids = torch.rand(self.tokens, self.experts, device=device).topk(self.top_k)
-        return x, ids, weights
+        ids = popularity.to(device).expand(self.tokens, -1).multinomial(self.top_k)
+        return x, ids, torch.rand(ids.shape, device=device)
+
+    def as_input(self, x: Tensor) -> Any:
+        scales = torch.ones(self.tokens, -(-self.hidden // 128), device=x.device)
+        return (x.to(torch.float8_e4m3fn), scales) if self.fp8 else x
 
 
 class Contender(Protocol):
@@ -119,27 +132,33 @@ def _is_right(contender: Contender, shape: Shape, x: Any, ids: Tensor, weights: 
     return torch.allclose(out.float(), x.float() * factors.sum(1, keepdim=True), rtol=0.02, atol=0.15)
 
 
-def time_experts(
+def time_passes(
     report: Report,
-    contenders: dict[str, Contender],
+    contenders: dict[str, Any],
     device: torch.device,
     shape: Shape,
     operations: list[str],
+    *,
+    is_right: Callable[..., bool] = _is_right,
+    rows_per_token: float | None = None,
 ) -> None:
-    x: Any
     x, ids, weights = shape.make_tokens(device)
-    if shape.fp8:
-        x = x.to(torch.float8_e4m3fn), torch.ones(shape.tokens, -(-shape.hidden // 128), device=device)
-    modes = {"": False, ", graph": True} if device.type == "cuda" and not shape.exact else {"": False}
-    right = {
-        name: holds_everywhere(_is_right(each, shape, x, ids, weights)) for name, each in contenders.items()
-    }
-    for operation in [operation for operation in operations if not (shape.fp8 and operation == "combine")]:
-        for suffix, graph in modes.items():
-            row = Row(operation, shape.describe() + suffix, wrong=[name for name in right if not right[name]])
+    x = shape.as_input(x)
+    touched = shape.tokens * shape.hidden * (1 if shape.fp8 else 2) * (1 + (rows_per_token or shape.top_k))
+    modes = {"": False, "graph": True} if device.type == "cuda" and not shape.exact else {"": False}
+    wrong = [
+        name
+        for name, each in contenders.items()
+        if not holds_everywhere(is_right(each, shape, x, ids, weights))
+    ]
+    for operation in operations:
+        combines = operation.startswith("combine")
+        for variant, graph in {} if combines and shape.fp8 else modes.items():
+            row = shape.row(operation, variant)
+            row.wrong, row.floor = wrong, floor(touched, device, graph=graph)
             for name, contender in contenders.items():
                 call: Callable[[], Any] = partial(contender.dispatch, x, ids, weights)
-                if operation == "combine":
+                if combines:
                     y, _, handle = call()
                     call = partial(contender.combine, y, handle)
                 row.microseconds[name] = microseconds(call, device, graph=graph)

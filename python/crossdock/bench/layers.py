@@ -6,7 +6,7 @@ from torch import Tensor
 
 import crossdock
 from crossdock.bench.experts import Contender, Shape
-from crossdock.bench.report import OURS, Report, Row
+from crossdock.bench.report import OURS, Report
 from crossdock.bench.timing import holds_everywhere, microseconds
 from crossdock.nn._shard import grouped_product
 
@@ -27,7 +27,7 @@ def time_layer(
         out = contender.combine(grouped_product(F.silu(gate) * up, down, ends), handle)
         return torch.autograd.grad(out, leaves, x.detach(), allow_unused=True)[0].float()
 
-    row, expected = Row("layer", shape.describe()), step(list(contenders.values())[-1])
+    row, expected = shape.row("layer"), step(list(contenders.values())[-1])
     for name, contender in contenders.items():
         if not holds_everywhere(bool((step(contender) - expected).norm() <= 0.02 * expected.norm())):
             row.wrong.append(name)
@@ -57,7 +57,9 @@ def time_overlap(report: Report, device: torch.device, shape: Shape, expert_hidd
     }
     times = {case: microseconds(call, device) for case, call in calls.items()}
     for case, time in times.items():
-        report.add(Row("overlap", f"{shape.describe()}, {case}", {OURS: time}))
+        row = shape.row("overlap", case)
+        row.microseconds[OURS] = time
+        report.add(row)
     dispatch, product, together = times.values()
     report.note(
         f"That hides {(dispatch + product - together) / dispatch:.0%} of the dispatch, "

@@ -9,13 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 import crossdock
+from crossdock.bench import mpi
+from crossdock.bench.by_rank import ByRank
 from crossdock.bench.experts import AllToAll, Contender, Shape
-from crossdock.bench.report import Report
+from crossdock.bench.report import ADAPTER, OURS, Report
 from crossdock.bench.timing import holds_everywhere
 
 T = TypeVar("T")
 
-NAMES = ("gloo", "nccl", "all-to-all", "deepep")
+NAMES = ("gloo", "nccl", "mpi", "all-to-all", "deepep")
+OUR_DEEP_EP = "crossdock.compat.deep_ep"
 
 
 def _attempt(report: Report, name: str, make: Callable[[], T]) -> dict[str, T]:
@@ -41,6 +44,21 @@ def backend_groups(report: Report, device: torch.device, wanted: list[str]) -> d
         return group
 
     return _attempt(report, name, make) if name.lower() in wanted else {}
+
+
+def has_mpi(report: Report, device: torch.device, wanted: list[str]) -> bool:
+    return (
+        device.type == "cpu"
+        and "mpi" in wanted
+        and mpi.has_started_us()
+        and bool(_attempt(report, mpi.NAME, mpi.world))
+    )
+
+
+def _has_deep_ep(groups: dict[str, dist.ProcessGroup], wanted: list[str]) -> bool:
+    # Under CROSSDOCK_REPLACE the name is Crossdock's, which has no file.
+    installed = "deepep" in wanted and "NCCL" in groups and importlib.util.find_spec("deep_ep")
+    return bool(installed and installed.origin)
 
 
 class DeepEP:
@@ -83,12 +101,22 @@ def expert_contenders(
 ) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
     if "deepep" in wanted:
-        contenders["its deep_ep"] = DeepEP(shape, "crossdock.compat.deep_ep")
-        # Under CROSSDOCK_REPLACE the name is Crossdock's, which has no file.
-        if "NCCL" in groups and (installed := importlib.util.find_spec("deep_ep")) and installed.origin:
-            contenders |= _attempt(report, "DeepEP", lambda: DeepEP(shape, "deep_ep"))
+        contenders[ADAPTER] = DeepEP(shape, OUR_DEEP_EP)
+    if _has_deep_ep(groups, wanted):
+        contenders |= _attempt(report, "DeepEP", lambda: DeepEP(shape, "deep_ep"))
     if "all-to-all" in wanted and shape.exact and not shape.fp8:
         # On another library's group where there is one.
         name, group = list(groups.items())[-1]
         contenders |= _attempt(report, f"all-to-all on {name}", lambda: AllToAll(shape, group))
+    return contenders
+
+
+def by_rank_contenders(
+    report: Report, groups: dict[str, dist.ProcessGroup], shape: Shape, wanted: list[str]
+) -> dict[str, ByRank]:
+    contenders = {OURS: ByRank(shape, OUR_DEEP_EP, groups[OURS])}
+    if _has_deep_ep(groups, wanted):
+        contenders |= _attempt(
+            report, "DeepEP", lambda: ByRank(shape, "deep_ep", dist.new_group(backend="gloo"))
+        )
     return contenders

@@ -1,5 +1,6 @@
 """How every figure is taken: back-to-back calls, the slowest rank, the median of three runs."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ SECONDS_PER_RUN = 0.05
 CALLS_PER_GRAPH = 20
 
 
-def _slowest_seconds(call: Callable[[], object], calls: int, device: torch.device) -> float:
+def slowest_seconds(call: Callable[[], object], calls: int, device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     dist.barrier()
@@ -35,8 +36,18 @@ def microseconds(call: Callable[[], object], device: torch.device, *, graph: boo
             for _ in range(CALLS_PER_GRAPH):
                 call()
         return microseconds(captured.replay, device) / CALLS_PER_GRAPH
-    calls = max(1, min(5000, round(SECONDS_PER_RUN / _slowest_seconds(call, 2, device))))
-    return 1e6 * statistics.median(_slowest_seconds(call, calls, device) for _ in range(RUNS))
+    calls = max(1, min(5000, round(SECONDS_PER_RUN / slowest_seconds(call, 2, device))))
+    return 1e6 * statistics.median(slowest_seconds(call, calls, device) for _ in range(RUNS))
+
+
+def floor(touched: float, device: torch.device, *, graph: bool = False) -> float:
+    """The time in which all ranks at once read and write that many bytes each, by a plain copy."""
+    source = torch.ones(max(1, int(touched / 2)), dtype=torch.uint8, device=device)
+    target, threads = torch.empty_like(source), torch.get_num_threads()
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    time = microseconds(lambda: target.copy_(source), device, graph=graph)
+    torch.set_num_threads(threads)
+    return time
 
 
 def holds_everywhere(condition: bool) -> bool:

@@ -1,0 +1,98 @@
+"""Whole training steps, and the making of a group."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from crossdock.bench.collectives import Groups
+from crossdock.bench.report import Report, Row
+from crossdock.bench.timing import holds_everywhere, microseconds, slowest_seconds
+
+LAYERS = 8
+# Few tokens, so that the collectives are much of a step.
+TOKENS = 16
+WIDTH = {"cuda": 2048, "cpu": 512}
+
+
+def _fsdp2(model: nn.Sequential, group: dist.ProcessGroup, device: torch.device) -> nn.Module:
+    for module in [*model, model]:
+        fully_shard(module, mesh=DeviceMesh.from_group(group, device.type))
+    return model
+
+
+WRAPPERS: dict[str, Callable[..., nn.Module]] = {
+    "ddp_step": lambda model, group, _: nn.parallel.DistributedDataParallel(model, process_group=group),
+    "fsdp2_step": _fsdp2,
+}
+
+
+def _step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor) -> Tensor:
+    optimizer.zero_grad()
+    loss: Tensor = (model(x) - x).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def time_step(report: Report, groups: Groups, device: torch.device, operation: str) -> None:
+    """A step must change the output as it does in one process that has every rank's batch."""
+    width = WIDTH[device.type]
+    torch.manual_seed(0)
+    batches = torch.randn(dist.get_world_size(), TOKENS, width, device=device)
+    mine = batches[dist.get_rank()]
+
+    def after_a_step(
+        wrap: Callable[[nn.Sequential], nn.Module], x: Tensor
+    ) -> tuple[Callable[[], Tensor], Tensor]:
+        torch.manual_seed(1)
+        model = wrap(nn.Sequential(*(nn.Linear(width, width, device=device) for _ in range(LAYERS))))
+        step = partial(_step, model, torch.optim.SGD(model.parameters(), lr=1.0), x)
+        with torch.no_grad():
+            before = model(mine)
+        step()
+        with torch.no_grad():
+            return step, model(mine) - before
+
+    expected = after_a_step(lambda model: model, batches)[1]
+    row = Row(operation, variant=f"{LAYERS} layers of {width} x {width}")
+    for name, group in groups.items():
+        step, change = after_a_step(lambda model: WRAPPERS[operation](model, group, device), mine)  # noqa: B023
+        if not holds_everywhere(bool((change - expected).norm() <= 0.01 * expected.norm())):
+            row.wrong.append(name)
+        row.microseconds[name] = microseconds(step, device)
+    report.add(row)
+
+
+def time_start_up(report: Report, groups: Groups, device: torch.device) -> None:
+    """From new_group to the first result, once, with each library already loaded."""
+    row, tensor = Row("start_up"), torch.zeros(1, device=device)
+    sharers = -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // max(1, torch.cuda.device_count()))
+
+    def free_bytes() -> int:
+        dist.barrier()
+        return torch.cuda.mem_get_info()[0] if device.type == "cuda" else 0
+
+    for name in groups:
+        made: list[Any] = []
+
+        def start(backend: str = name.lower(), made: list[Any] = made) -> None:
+            made.append(dist.new_group(backend=backend))
+            dist.all_reduce(tensor, group=made[0])
+
+        before = free_bytes()
+        row.microseconds[name] = 1e6 * slowest_seconds(start, 1, device)
+        taken = before - free_bytes()
+        dist.barrier()
+        dist.destroy_process_group(made[0])
+        if device.type == "cuda":
+            report.note(
+                f"A group of {name}'s takes {taken / sharers / 2**20:.0f} MiB of GPU memory for each rank."
+            )
+    report.add(row)
