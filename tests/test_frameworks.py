@@ -1,5 +1,7 @@
 """PyTorch's ways to train in parallel, each against the same training in one process."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -244,3 +247,23 @@ def resharding(me, folder, in_background):
 @pytest.mark.parametrize("in_background", [False, True], ids=["save", "async_save"])
 def test_a_checkpoint_resumes_with_another_sharding(run, tmp_path, in_background):
     run(resharding, 4, tmp_path, in_background)
+
+
+def compressing(me):
+    """The hook's callbacks start all_reduces and wait for them. At full rank it loses nothing."""
+    torch.manual_seed(0)
+    whole = nn.Linear(64, 64, bias=False, device=me.device)
+    model = DistributedDataParallel(copy.deepcopy(whole))
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=me.size, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    for _ in range(4):
+        batch = torch.randn(me.size, 64, device=me.device)
+        for each, rows in [(whole, batch), (model, batch[me.rank])]:
+            each.zero_grad()
+            each(rows).square().mean().backward()
+        assert_close(model.module.weight.grad, whole.weight.grad, atol=1e-3, rtol=0)
+    assert state.compression_stats()[0] > 1
+
+
+def test_ddp_with_the_power_sgd_hook(run):
+    run(compressing, 2)

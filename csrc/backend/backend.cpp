@@ -2,7 +2,6 @@
 
 #include <Python.h>
 #include <c10/util/ScopeExit.h>
-#include <unistd.h>
 
 #include <numeric>
 
@@ -72,7 +71,7 @@ Backend::Backend(const Charter& charter)
       options_(c10::make_intrusive<Options>(kBackendName, charter.timeout)),
       settings_(charter.settings),
       attempt_(charter.attempt),
-      process_(getpid()) {
+      process_(this_process()) {
   TORCH_CHECK_VALUE(size_ <= kMaxRanks, "a crossdock group has at most ", kMaxRanks, " ranks, not ", size_);
   const Roster& roster = charter.roster;
   options_->group_name = roster.group;
@@ -157,7 +156,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   return create(charter);
 }
 
-bool Backend::in_forked_child() const { return getpid() != process_; }
+bool Backend::in_forked_child() const { return this_process() != process_; }
 
 void Backend::check_usable() const {
   TORCH_CHECK(!in_forked_child(), "a crossdock group cannot be used from a forked process");

@@ -40,15 +40,14 @@ class CpuQueue : public Queue {
         range._setAsync();
         range.before(call.title, &inputs);
       }
-      worker_.run_here([&] { run(call, body); });
+      worker_->run_here([&] { run(call, body); });
       return nullptr;
     }
-    auto work = c10::make_intrusive<CpuWork>(call);
+    auto work = c10::make_intrusive<PostedWork>(call, worker_);
     // The Work ends outside the call's turn, so that its callbacks may call the group.
     auto error = std::make_shared<std::exception_ptr>();
-    worker_.post(
+    work->number = worker_->post(
         [this, error, call = std::move(call), body = std::move(body)] {
-          keep_thread_state();
           try {
             run(call, body);
           } catch (...) {
@@ -70,7 +69,7 @@ class CpuQueue : public Queue {
   }
 
   std::function<void()> marker() override {
-    return [this] { worker_.run_here([] {}); };
+    return [this] { worker_->run_here([] {}); };
   }
 
   void finish(std::chrono::milliseconds timeout) override {
@@ -91,14 +90,14 @@ class CpuQueue : public Queue {
   }
 
   void release(Messages messages, std::chrono::milliseconds timeout) override {
-    worker_.stop();
+    worker_->stop();
     if (const auto courier = this->courier(); courier && messages != Messages::kKeep) {
       courier->await_pending(/*recvs_too=*/messages == Messages::kAllMatched, timeout);
       courier->close();
       const std::scoped_lock lock(courier_mutex_);
       courier_.reset();
     }
-    worker_.run_here([&] { drop_engine(messages); });
+    worker_->run_here([&] { drop_engine(messages); });
   }
 
  private:
@@ -117,7 +116,7 @@ class CpuQueue : public Queue {
     body(*current);
   }
 
-  cpu::Worker worker_;
+  const std::shared_ptr<cpu::Worker> worker_ = std::make_shared<cpu::Worker>(keep_thread_state);
   std::mutex courier_mutex_;
   std::shared_ptr<cpu::Courier> courier_;
 };

@@ -3,6 +3,7 @@
 #include "backend/queue.h"
 #include "backend/tensors.h"
 #include "cpu/courier.h"
+#include "cpu/worker.h"
 
 namespace crossdock {
 
@@ -30,6 +31,29 @@ class CpuWork : public c10d::Work {
  private:
   std::vector<at::Tensor> results_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+// A call that a Worker has yet to run.
+class PostedWork : public CpuWork {
+ public:
+  PostedWork(const Call& call, std::weak_ptr<cpu::Worker> worker)
+      : CpuWork(call), worker_(std::move(worker)) {}
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    if (const auto worker = worker_.lock(); worker && timeout == kNoTimeout && process_ == this_process()) {
+      // The caller's dispatch modes would see the call's own operators, but only sometimes.
+      const c10::impl::ForceDispatchKeyGuard as_on_worker(c10::default_included_set,
+                                                          c10::default_excluded_set);
+      worker->help(number);
+    }
+    return CpuWork::wait(timeout);
+  }
+
+  std::atomic<uint64_t> number = 0;
+
+ private:
+  std::weak_ptr<cpu::Worker> worker_;
+  pid_t process_ = this_process();
 };
 
 // A send or recv. Its timeout runs from the first wait, so a recv may be posted long before it is due.

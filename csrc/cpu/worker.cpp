@@ -1,11 +1,8 @@
 #include "cpu/worker.h"
 
+#include <utility>
+
 namespace crossdock::cpu {
-namespace {
-
-thread_local const Worker* worker_of_this_thread = nullptr;
-
-}  // namespace
 
 Worker::Turn::Turn(Worker& worker, uint64_t number) : worker_(worker) {
   std::unique_lock lock(worker.mutex_);
@@ -32,45 +29,69 @@ void Worker::stop() {
 uint64_t Worker::take_number() {
   std::unique_lock lock(mutex_);
   // A callback that calls the group holds up the very thread that must run the earlier calls.
-  while (worker_of_this_thread == this && !queue_.empty()) {
-    serve_one(lock);
+  if (is_served_here()) {
+    serve_through(UINT64_MAX, lock);
   }
   return next_number_++;
 }
 
-void Worker::post(std::function<void()> call, std::function<void()> afterwards) {
-  const std::scoped_lock lock(mutex_);
+uint64_t Worker::post(std::function<void()> call, std::function<void()> afterwards) {
+  std::unique_lock lock(mutex_);
+  const uint64_t number = next_number_++;
+  queue_.push_back({number, std::move(call), std::move(afterwards)});
+  // Likewise, and the callback may go on to wait for this one.
+  if (is_served_here()) {
+    serve_through(number, lock);
+    return number;
+  }
   if (!thread_.joinable()) {
     thread_ = std::thread(&Worker::serve, this);
   }
-  queue_.push_back({next_number_++, std::move(call), std::move(afterwards)});
+  lock.unlock();
   posted_.notify_all();
+  return number;
+}
+
+void Worker::help(uint64_t number) {
+  std::unique_lock lock(mutex_);
+  if (server_ == std::thread::id() || is_served_here()) {
+    serve_through(number, lock);
+    if (!queue_.empty() || !thread_.joinable()) {
+      posted_.notify_all();
+    }
+  }
 }
 
 void Worker::serve() {
-  worker_of_this_thread = this;
+  on_thread_();
   std::unique_lock lock(mutex_);
   for (;;) {
-    posted_.wait(lock, [&] { return !queue_.empty() || thread_.get_id() != std::this_thread::get_id(); });
+    posted_.wait(lock, [&] {
+      return queue_.empty() ? thread_.get_id() != std::this_thread::get_id() : server_ == std::thread::id();
+    });
     if (queue_.empty()) {
       return;
     }
-    serve_one(lock);
+    serve_through(UINT64_MAX, lock);
   }
 }
 
-void Worker::serve_one(std::unique_lock<std::mutex>& lock) {
-  {
-    const Posted next = std::move(queue_.front());
-    queue_.pop_front();
-    lock.unlock();
+void Worker::serve_through(uint64_t number, std::unique_lock<std::mutex>& lock) {
+  const std::thread::id outer = std::exchange(server_, std::this_thread::get_id());
+  while (!queue_.empty() && queue_.front().number <= number) {
     {
-      const Turn turn(*this, next.number);
-      next.call();
+      const Posted next = std::move(queue_.front());
+      queue_.pop_front();
+      lock.unlock();
+      {
+        const Turn turn(*this, next.number);
+        next.call();
+      }
+      next.afterwards();
     }
-    next.afterwards();
+    lock.lock();
   }
-  lock.lock();
+  server_ = outer;
 }
 
 }  // namespace crossdock::cpu

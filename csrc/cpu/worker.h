@@ -11,14 +11,19 @@ namespace crossdock::cpu {
 // Runs calls one at a time, in the order in which they were made.
 class Worker {
  public:
-  Worker() = default;
+  // `on_thread` runs first on each thread that it starts.
+  explicit Worker(std::function<void()> on_thread = [] {}) : on_thread_(std::move(on_thread)) {}
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() { stop(); }
 
   // On the worker's thread, which starts when it is needed. `afterwards` runs once the turn has
-  // passed on. Neither may throw.
-  void post(std::function<void()> call, std::function<void()> afterwards);
+  // passed on. Neither may throw. Returns the call's number.
+  uint64_t post(std::function<void()> call, std::function<void()> afterwards);
+
+  // Runs the posted calls up to `number` on this thread, unless another has begun to. For one that would
+  // only wait, that is far quicker than waking the worker and being woken by it.
+  void help(uint64_t number);
 
   // On this thread, once all earlier calls have ended.
   template <class Call>
@@ -50,14 +55,17 @@ class Worker {
 
   uint64_t take_number();
   void serve();
-  void serve_one(std::unique_lock<std::mutex>& lock);
+  void serve_through(uint64_t number, std::unique_lock<std::mutex>& lock);
+  [[nodiscard]] bool is_served_here() const { return server_ == std::this_thread::get_id(); }
 
+  const std::function<void()> on_thread_;
   std::mutex mutex_;
   std::condition_variable turn_ended_;
   std::condition_variable posted_;
   std::deque<Posted> queue_;
   uint64_t next_number_ = 0;
   uint64_t serving_ = 0;
+  std::thread::id server_;  // one at a time, so that the `afterwards` are in order too
   std::thread thread_;
 };
 

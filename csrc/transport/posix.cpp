@@ -34,6 +34,12 @@ void mark(int fd, bool is_owned) {
 
 }  // namespace
 
+pid_t this_process() {
+  static std::atomic<pid_t> process = getpid();
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { process = getpid(); });
+  return process;
+}
+
 Descriptor::Descriptor(int fd) : fd_(fd) {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, disarm_in_child);
   if (fd_ >= 0) {

@@ -18,6 +18,9 @@ T checked(T result, const std::string& what) {
   return result;
 }
 
+// getpid, which every call asks for, without the system call.
+pid_t this_process();
+
 // Owns a file descriptor. A forked child does not keep it open, which would hide its parent's death.
 class Descriptor {
  public:

@@ -1,4 +1,5 @@
 #include <latch>
+#include <numeric>
 
 #include "cpu/worker.h"
 #include "group.h"
@@ -85,6 +86,31 @@ TEST_CASE("a worker keeps calls in order, also those made by its callbacks") {
   worker.post([&] { order.push_back(3); }, [] {});
   worker.run_here([&] { order.push_back(4); });
   CHECK(order == std::vector{0, 1, 2, 3, 4});
+}
+
+TEST_CASE("calls and their callbacks stay in order whoever runs them, and a callback's own call ends") {
+  std::vector<int> calls;
+  std::vector<int> callbacks;
+  std::vector<int> expected(3000);
+  std::iota(expected.begin(), expected.end(), 0);
+  cpu::Worker worker;
+  bool all_ended = true;
+  for (const int i : expected) {
+    const uint64_t number = worker.post([&, i] { calls.push_back(i); }, [&, i] { callbacks.push_back(i); });
+    if (i % 3 != 0) {
+      worker.help(number - (i % 2));
+    }
+  }
+  worker.help(worker.post([] {},
+                          [&] {
+                            bool ended = false;
+                            worker.post([] {}, [&] { ended = true; });
+                            all_ended = ended;
+                          }));
+  worker.stop();
+  CHECK(calls == expected);
+  CHECK(callbacks == expected);
+  CHECK(all_ended);
 }
 
 }  // namespace
