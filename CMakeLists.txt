@@ -80,8 +80,10 @@ else()
   message(WARNING "Building without RDMA: there is no infiniband/verbs.h of rdma-core 35 or newer")
   target_sources(crossdock_core PRIVATE csrc/transport/verbs_absent.cpp)
 endif()
-# Lets the compiler turn the branches of float16 conversion into vector selects.
-set_source_files_properties(csrc/cpu/movers.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+# Lets the compiler turn the branches of float16 conversion into vector selects, and keeps GCC from merging
+# the passes over two inputs into a scalar loop.
+set_source_files_properties(csrc/cpu/movers.cpp PROPERTIES
+  COMPILE_OPTIONS "-fno-trapping-math;$<$<CXX_COMPILER_ID:GNU>:-fno-loop-unroll-and-jam>")
 
 if(CROSSDOCK_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES ${CROSSDOCK_ARCHITECTURES})

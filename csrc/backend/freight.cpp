@@ -58,8 +58,8 @@ uint64_t Freight::hash() const {
 
 void Freight::allocate(int64_t count, int64_t per_group) {
   const at::TensorOptions options(tokens.device());
-  rows = at::empty({count, tokens.size(1)},
-                   options.dtype(quantizer_.is_on() ? at::kFloat8_e4m3fn : tokens.scalar_type()));
+  rows = fresh({count, tokens.size(1)},
+               options.dtype(quantizer_.is_on() ? at::kFloat8_e4m3fn : tokens.scalar_type()));
   if (!has_scales()) {
     return;
   }

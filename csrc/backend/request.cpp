@@ -1,6 +1,5 @@
 #include "backend/request.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -182,7 +181,7 @@ Request::Staged::Staged(const Request& request, int ranks, bool in_stages)
         request.signature_.kind != Kind::kAllToAll) {
       results_.push_back(inputs_[0]);
     } else if (arithmetic_.converts()) {
-      results_.push_back(at::empty(tensor.sizes(), tensor.options().dtype(arithmetic_.carrier())));
+      results_.push_back(fresh(tensor.sizes(), tensor.options().dtype(arithmetic_.carrier())));
     } else {
       results_.push_back(dense_like(tensor));
     }

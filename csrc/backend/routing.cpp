@@ -94,7 +94,7 @@ void Routing::check_weights(const char* argument, const MaybeTensor& weights, at
 }
 
 at::Tensor Routing::allocate(at::IntArrayRef sizes, at::ScalarType dtype) const {
-  return at::empty(sizes, at::TensorOptions(tensors_.sent.device()).dtype(dtype));
+  return fresh(sizes, at::TensorOptions(tensors_.sent.device()).dtype(dtype));
 }
 
 WorkPtr Routing::run(const char* title, bool async, std::initializer_list<MaybeTensor> used,

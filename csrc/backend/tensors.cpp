@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 
@@ -76,12 +77,24 @@ void check_strided(const at::Tensor& tensor) {
   TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, "crossdock takes dense tensors, not ", tensor.layout());
 }
 
+at::Tensor fresh(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  constexpr uint64_t kHugePage = 2 * kMiB;
+  at::Tensor tensor = at::empty(sizes, options);
+  // Faulting new memory in by small pages takes many times as long as filling it.
+  if (tensor.is_cpu() && tensor.nbytes() >= 2 * kHugePage) {
+    const Span span = span_of(tensor);
+    const uint64_t skipped = -reinterpret_cast<uintptr_t>(span.data) % kHugePage;
+    madvise(span.data + skipped, round_down(span.bytes - skipped, kHugePage), MADV_HUGEPAGE);
+  }
+  return tensor;
+}
+
 at::Tensor dense(const at::Tensor& tensor) {
   return is_dense(tensor) ? tensor : tensor.detach().resolve_conj().resolve_neg().contiguous();
 }
 
 at::Tensor dense_like(const at::Tensor& tensor) {
-  return is_dense(tensor) ? tensor : at::empty(tensor.sizes(), tensor.options());
+  return is_dense(tensor) ? tensor : fresh(tensor.sizes(), tensor.options());
 }
 
 void copy_back(const at::Tensor& tensor, const at::Tensor& stand_in) {

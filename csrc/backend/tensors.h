@@ -50,6 +50,9 @@ inline bool is_dense(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
+// at::empty, for a tensor that may be large.
+at::Tensor fresh(at::IntArrayRef sizes, const at::TensorOptions& options);
+
 // The tensor itself if it is dense, or else a dense copy.
 at::Tensor dense(const at::Tensor& tensor);
 

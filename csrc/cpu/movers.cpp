@@ -17,41 +17,49 @@
 namespace crossdock::cpu {
 namespace {
 
-// Elements per pass over the inputs. Their accumulators stay in the first-level cache.
-constexpr size_t kBlock = 512;
+// Elements per pass over the inputs. So few that their sums stay in registers, and that the inputs' cache
+// misses overlap.
+constexpr size_t kBlock = 128;
+
+template <class Reducer>
+[[gnu::always_inline]] inline void reduce_block(std::byte* to, std::span<std::byte* const> inputs,
+                                                const float* weights, int divisor, size_t first,
+                                                size_t count) {
+  using Value = typename Reducer::Value;
+  using Wide = typename Reducer::Wide;
+  std::array<Wide, kBlock> sums;
+  const Value* values = reinterpret_cast<const Value*>(inputs[0]) + first;
+  float weight = weights != nullptr ? weights[0] : 1;
+  for (size_t i = 0; i < count; ++i) {
+    sums[i] = Reducer::start(Element<Value>::widen(values[i]), weight);
+  }
+  for (size_t input = 1; input < inputs.size(); ++input) {
+    values = reinterpret_cast<const Value*>(inputs[input]) + first;
+    weight = weights != nullptr ? weights[input] : 1;
+    for (size_t i = 0; i < count; ++i) {
+      sums[i] = Reducer::fold(sums[i], Element<Value>::widen(values[i]), weight);
+    }
+  }
+  if (divisor != 0) {
+    for (size_t i = 0; i < count; ++i) {
+      sums[i] /= static_cast<Wide>(divisor);
+    }
+  }
+  Value* results = reinterpret_cast<Value*>(to) + first;
+  for (size_t i = 0; i < count; ++i) {
+    results[i] = Element<Value>::narrow(sums[i]);
+  }
+}
 
 template <class Reducer>
 CROSSDOCK_VECTORISED void reduce_as(std::byte* to, std::span<std::byte* const> inputs, const float* weights,
                                     size_t bytes, int divisor) {
-  using Value = typename Reducer::Value;
-  using Wide = typename Reducer::Wide;
-  const size_t elements = bytes / sizeof(Value);
-  alignas(64) std::array<Wide, kBlock> sums;
-  for (size_t first = 0; first < elements; first += kBlock) {
-    const size_t count = lesser(kBlock, elements - first);
-    for (size_t input = 0; input < inputs.size(); ++input) {
-      const Value* values = reinterpret_cast<const Value*>(inputs[input]) + first;
-      const float weight = weights != nullptr ? weights[input] : 1;
-      if (input == 0) {
-        for (size_t i = 0; i < count; ++i) {
-          sums[i] = Reducer::start(Element<Value>::widen(values[i]), weight);
-        }
-      } else {
-        for (size_t i = 0; i < count; ++i) {
-          sums[i] = Reducer::fold(sums[i], Element<Value>::widen(values[i]), weight);
-        }
-      }
-    }
-    if (divisor != 0) {
-      for (size_t i = 0; i < count; ++i) {
-        sums[i] /= static_cast<Wide>(divisor);
-      }
-    }
-    Value* results = reinterpret_cast<Value*>(to) + first;
-    for (size_t i = 0; i < count; ++i) {
-      results[i] = Element<Value>::narrow(sums[i]);
-    }
+  const size_t elements = bytes / sizeof(typename Reducer::Value);
+  size_t first = 0;
+  for (; first + kBlock <= elements; first += kBlock) {
+    reduce_block<Reducer>(to, inputs, weights, divisor, first, kBlock);
   }
+  reduce_block<Reducer>(to, inputs, weights, divisor, first, elements - first);
 }
 
 template <class Value>

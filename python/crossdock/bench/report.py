@@ -12,7 +12,7 @@ ADAPTER = "its deep_ep"
 
 def describe_amount(amount: int, unit: str) -> str:
     if unit != "bytes":
-        return f"{amount} {unit}"
+        return f"{amount} {unit if amount != 1 else unit.removesuffix('s')}"
     power = max(power for power in range(4) if amount % 1024**power == 0) if amount else 0
     return f"{amount // 1024**power} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
