@@ -20,8 +20,9 @@ test-verbs: test-cpp-address $(VENV)/built
 test-python: $(VENV)/built
 	$(VENV)/bin/pytest -q
 
-test-long: $(VENV)/built
+test-long: test-cpp-address $(VENV)/built
 	$(VENV)/bin/pytest -q -m long
+	tests/over-verbs build/test-cpp-address/tests/cpp/crossdock_tests $(VENV)/bin/python long
 
 test-torch: $(VENV)/built
 	$(VENV)/bin/python tests/torch_suite.py --hosts aaa aab

@@ -23,6 +23,7 @@ FLAGS = [
         "-std=c++20",
         "-Icsrc",
         "-DCROSSDOCK_WITH_CUDA",
+        "-DCROSSDOCK_WITH_VERBS",
         '-DCROSSDOCK_VERSION=""',
         '-DCROSSDOCK_ARCHITECTURES=""',
     ),

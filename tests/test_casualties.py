@@ -36,16 +36,16 @@ def blame(me, call):
     return caught.value.ranks, time.monotonic() - float(me.store().get("fell")), str(caught.value)
 
 
-def survivors_of(function, hosts, device, victim, how, *arguments, deadline=DEADLINE):
+def survivors_of(function, hosts, device, victim, how, *arguments, slowness=1):
     """Each must name the victim: at once if it is dead, and else at the deadline."""
-    store = served_store()
+    store, deadline = served_store(), slowness * DEADLINE
     with Pool() as pool:
         options = {"seconds": 60 if how == KILL else deadline, "window_size": "2MiB"}
         pool.start(function, list(hosts), device, store.port, victim, how, options, *arguments, join=None)
         results = pool.results([rank for rank in range(len(hosts)) if rank != victim], seconds=100)
     for ranks, seconds, message in results:
         assert ranks == [victim], message
-        assert seconds < (2 if how == KILL else 2 * deadline + 2), message
+        assert seconds < (2 * slowness if how == KILL else 2 * deadline + 2), message
         assert f"rank {victim} (host {hosts[victim]})" in message
     return [message for *_, message in results]
 
@@ -231,11 +231,11 @@ def test_the_rank_that_serves_the_store_falls(how, call):
             assert seconds < (2 if how == KILL else DEADLINE + 5)
 
 
-def at_random(me, victim, how, options, seed):
+def at_random(me, victim, how, options, seed, slowness):
     timeout = together(me, options)
     choose = random.Random(seed)
     if me.rank == victim:
-        threading.Timer(10 ** choose.uniform(-3.5, -0.2), fall, (me, how)).start()
+        threading.Timer(slowness * 10 ** choose.uniform(-3.5, -0.2), fall, (me, how)).start()
     else:
         choose.random()
 
@@ -259,12 +259,12 @@ def at_random(me, victim, how, options, seed):
     return blame(me, program)
 
 
-def random_fault(seed, device, layouts=("aaa", "aaaa", "aab", "abc", "abab"), deadline=DEADLINE):
+def random_fault(seed, device, layouts=("aaa", "aaaa", "aab", "abc", "abab"), slowness=1):
     choose = random.Random(-seed - 1)
     hosts = choose.choice(layouts)
     victim, how = choose.randrange(len(hosts)), choose.choice([KILL, STOP])
     try:
-        survivors_of(at_random, hosts, device, victim, how, seed, deadline=deadline)
+        survivors_of(at_random, hosts, device, victim, how, seed, slowness, slowness=slowness)
     except AssertionError as error:
         raise AssertionError(f"seed {seed}: rank {victim} of {hosts}, {how.name}") from error
 

@@ -41,10 +41,23 @@ def rings(me, how, sizes=SIZES):
         assert_equal(received, values(me, before, elements, step=step))
 
 
+def exchanging(me, how):
+    sent = torch.arange(1 << 26, dtype=torch.int32, device=me.device)
+    expected, received = sent + (1 - me.rank), torch.empty_like(sent)
+    operations = [(dist.isend, sent.add_(me.rank), 1 - me.rank), (dist.irecv, received, 1 - me.rank)]
+    wait_for(start(operations[:: -1 if how == "recv first" else 1], batched=False))
+    assert torch.equal(received, expected)
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("how", ["send first", "recv first", "batch", "mixed"])
 def test_rings_do_not_deadlock(run, ranks, how):
     run(rings, ranks, how)
+
+
+@pytest.mark.parametrize("how", ["send first", "recv first"])
+def test_both_ranks_exchange_256_mib_unbatched(run, how):
+    run(exchanging, 2, how)
 
 
 def test_rings_with_each_setting(run, options):

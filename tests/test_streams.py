@@ -1,5 +1,7 @@
 """CUDA streams, the caching allocator, and graphs."""
 
+import itertools
+import os
 import random
 import time
 from datetime import timedelta
@@ -8,7 +10,10 @@ import crossdock
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import NEEDS_GPU
+from ranks import Pool
 from reference import Case, assert_equal, check_collectives, check_layer, values
+from test_messages import rings
 
 MILLISECOND = 2_000_000  # in GPU cycles
 
@@ -208,3 +213,25 @@ def many_rounds(me):
 
 def test_2000_rounds_of_dispatch_and_combine_are_exact(run_cuda):
     run_cuda(many_rounds, 3)
+
+
+def starting_with(me, variable):
+    """CUDA reads it when it starts."""
+    assert not torch.cuda.is_initialized()
+    os.environ[variable] = "1"
+    me.device = torch.device("cuda", me.rank % torch.cuda.device_count())
+    torch.cuda.set_device(me.device)
+    me.join()
+    check_collectives(me, 70_001)
+    check_collectives(me, 5, async_op=True)
+    rings(me, "batch")
+    for capacity, async_op in itertools.product([None, "ample"], [False, True]):
+        check_layer(me, Case((37, 0, 130), 1000, 10, 3, capacity=capacity, async_op=async_op))
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("hosts", ["aaa", "aba"])
+@pytest.mark.parametrize("variable", ["CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_MAX_CONNECTIONS"])
+def test_launches_that_block_or_share_a_queue(hosts, variable):
+    with Pool() as pool:
+        pool.run(starting_with, list(hosts), "cpu", variable, join=None)

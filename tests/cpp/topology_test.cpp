@@ -24,6 +24,33 @@ TEST_CASE("the default SM budget leaves room for several operations") {
   CHECK(budget * ceil_div(ranks, gpus) * gpu::kConcurrentOperations <= 132);
 }
 
+// By a rank that talks on all of `lanes`.
+uint64_t bytes_ahead(const Geometry& geometry, Allowance allowance, uint32_t lanes) {
+  const uint32_t slot = geometry.fit_slot(allowance.slot, lanes);
+  return uint64_t{geometry.flight(allowance, slot, lanes, UINT64_MAX).lag} * slot * lanes;
+}
+
+// docs/performance.md has the arithmetic.
+TEST_CASE("the defaults keep NVLink and a NIC full") {
+  const int ranks = GENERATE(2, 4, 8, 72);
+  const Geometry near = gpu::geometry_for(seats(ranks, ranks), 64 * kMiB, false, {});
+  CHECK(near.executors * near.ring.slot == 6272 * kKiB);
+  CHECK(near.executors * near.fit_slot(near.inboxes.slot, ranks + 1) == 3136 * kKiB);
+  CHECK(bytes_ahead(near, near.ring, 1) >= 5600 * kKiB);
+  CHECK(bytes_ahead(near, near.inboxes, ranks + 1) >= 9 * kMiB);
+
+  const int hosts = GENERATE(2, 8, 32);
+  std::vector<std::string> places(size_t{8} * hosts);
+  for (size_t rank = 0; rank < places.size(); ++rank) {
+    places[rank] = text(rank / 8);
+  }
+  const Atlas atlas(places);
+  const Geometry far = gpu::geometry_for(seats(atlas.ranks(), atlas.ranks()), 64 * kMiB, false, {})
+                           .across_hosts(atlas, 0, gpu::far_lanes(64 * kMiB));
+  CHECK(bytes_ahead(far, far.ring, atlas.most_lanes()) >= 2 * kMiB);
+  CHECK(bytes_ahead(far, far.ring, Funnel::lanes(atlas)) >= 2 * kMiB);
+}
+
 TEST_CASE("lanes fit the window at every limit") {
   const int ranks = GENERATE(1, 3, 8, kMaxSeats);
   const uint64_t window = GENERATE(as<uint64_t>{}, kMinWindowBytes, 64 * kMiB, kMaxWindowBytes);

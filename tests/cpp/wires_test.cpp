@@ -5,6 +5,9 @@
 #include "group.h"
 #include "layer.h"
 #include "transport/tcp_wire.h"
+#ifdef CROSSDOCK_WITH_VERBS
+#include "transport/verbs_nic.h"
+#endif
 
 namespace crossdock::test {
 namespace {
@@ -244,6 +247,21 @@ TEST_CASE("engines work over verbs when packets are lost", "[.verbs]") {
   check_engines(
       "ab", [](int rank) { return settings_for(NetworkChoice::kVerbs, text("lossy", rank)); }, 60'000);
 }
+
+#ifdef CROSSDOCK_WITH_VERBS
+// Soft-RoCE gives its numbers out in turn.
+TEST_CASE("queue pair numbers may exceed 16 bits", "[.numbers]") {
+  const auto nic = std::dynamic_pointer_cast<VerbsNic>(open_nics("rxe0", "rxe0")[0]);
+  const auto completions =
+      own(verbs().ibv_create_cq(nic->context(), 1, nullptr, nullptr, 0), verbs().ibv_destroy_cq, "a queue");
+  for (ibv_qp_cap capacity{1, 1, 1, 1, 0};
+       nic->make_queue_pair(completions.get(), capacity)->qp_num <= 65535;) {
+  }
+  check_engines("aba", [](int) { return settings_for(NetworkChoice::kVerbs, "rxe0"); }, 60'000);
+  ibv_qp_cap capacity{1, 1, 1, 1, 0};
+  CHECK(nic->make_queue_pair(completions.get(), capacity)->qp_num > 65535);
+}
+#endif
 
 void check_fallback(const std::array<const char*, 2>& nics, const char* why) {
   for (const NetworkChoice network : {NetworkChoice::kAuto, NetworkChoice::kVerbs}) {
