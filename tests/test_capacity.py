@@ -276,3 +276,21 @@ def over_gloo(me):
 
 def test_any_process_group_will_do(run):
     run(over_gloo, 3, join=None)
+
+
+def aborting_gloo(me):
+    me.join("gloo")
+    group = dist.new_group()
+    ep = crossdock.ExpertParallel(2, group)
+    tokens = torch.ones(1, 4), torch.zeros(1, 1, dtype=torch.long)
+    ep.dispatch(*tokens)
+    dist.barrier()
+    if me.rank == 1:
+        dist.distributed_c10d._abort_process_group(group)
+    with pytest.raises(crossdock.Error, match=r"rank 1 .*aborted the group"):
+        ep.dispatch(*tokens)
+    dist.barrier()
+
+
+def test_aborting_another_backends_group_aborts_ours(run_cpu):
+    run_cpu(aborting_gloo, 2, join=None)

@@ -6,8 +6,11 @@ from functools import partial
 import crossdock
 import pytest
 import torch
+import torch.distributed as dist
+from crossdock.compat import deep_ep
 from reference import Case, assert_equal, check_layer, values
 from test_expert_parallel import BASE
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -132,6 +135,28 @@ def in_modes(me):
 
 def test_deterministic_mode_autocast_and_inference_mode(run):
     run(in_modes, 2)
+
+
+def with_wrappers(me, async_op):
+    """Functional collectives give tensors that have no memory of their own."""
+    wrapped = AsyncCollectiveTensor
+    ep = crossdock.ExpertParallel(4)
+    x, ids, weights = inputs_of(me)
+    expected = x.detach() * weights.detach().sum(1, keepdim=True)
+    for given in [(wrapped(ids), weights.detach()), (ids, wrapped(weights.detach()))]:
+        routed = ep.dispatch(x.detach(), *given)
+        assert_equal(ep.combine(routed.x, routed, weights=wrapped(routed.weights + 0)) + 0, expected)
+    routed = ep.dispatch(x, ids, weights, async_op=async_op)
+    routed = routed.wait() if async_op else routed
+    (gradient,) = torch.autograd.grad(routed.weights, weights, wrapped(torch.ones_like(routed.weights)))
+    assert_equal(gradient + 0, torch.ones_like(weights))
+    with pytest.raises(TypeError, match="only wraps another"):
+        deep_ep.Buffer(dist.group.WORLD).get_dispatch_layout(wrapped(ids), 4)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_any_argument_may_be_a_wrapper(run_on, async_op):
+    run_on(with_wrappers, "aa", async_op)
 
 
 def ignoring_its_rows(me, options):

@@ -9,7 +9,7 @@ import crossdock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import served_store
+from ranks import Pool, served_store
 from reference import assert_equal, values
 
 MIB = 2**20
@@ -92,6 +92,10 @@ def test_many_operations_leave_resources_flat(run, count):
 
 
 def many_groups(me, count):
+    # PyTorch's flight recorder grows by megabytes until it holds 2,000 calls, on any backend.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
+    me.join()
+
     def make(groups):
         for _ in range(groups):
             group = dist.new_group(pg_options=crossdock.Options(window_size="2MiB"))
@@ -110,8 +114,9 @@ def many_groups(me, count):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.long)])
-def test_many_groups_leave_resources_flat(pool, device, layout, count):
+def test_many_groups_leave_resources_flat(device, layout, count):
     # A store in a file would keep a copy of every key in each rank.
     store = served_store()
-    pool.start(many_groups, {"local": "aa", "hosts": "ab"}[layout], device, store.port, count)
-    pool.results(range(2), seconds=3000)
+    with Pool() as pool:
+        pool.start(many_groups, {"local": "aa", "hosts": "ab"}[layout], device, store.port, count, join=None)
+        pool.results(range(2), seconds=3000)

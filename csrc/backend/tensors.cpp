@@ -90,6 +90,9 @@ at::Tensor fresh(at::IntArrayRef sizes, const at::TensorOptions& options) {
 }
 
 at::Tensor dense(const at::Tensor& tensor) {
+  TORCH_CHECK_TYPE(!tensor.key_set().has(c10::DispatchKey::Python) || tensor.numel() == 0 ||
+                       tensor.storage().data() != nullptr,
+                   "this tensor only wraps another: pass the result of its wait() or to_local()");
   return is_dense(tensor) ? tensor : tensor.detach().resolve_conj().resolve_neg().contiguous();
 }
 

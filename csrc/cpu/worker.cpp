@@ -1,6 +1,6 @@
 #include "cpu/worker.h"
 
-#include <utility>
+#include <algorithm>
 
 namespace crossdock::cpu {
 
@@ -77,21 +77,37 @@ void Worker::serve() {
 }
 
 void Worker::serve_through(uint64_t number, std::unique_lock<std::mutex>& lock) {
-  const std::thread::id outer = std::exchange(server_, std::this_thread::get_id());
+  const bool in_callback = is_served_here();
+  server_ = std::this_thread::get_id();
   while (!queue_.empty() && queue_.front().number <= number) {
+    Posted& next = called_.emplace_back(std::move(queue_.front()));
+    queue_.pop_front();
+    lock.unlock();
     {
-      const Posted next = std::move(queue_.front());
-      queue_.pop_front();
-      lock.unlock();
-      {
-        const Turn turn(*this, next.number);
-        next.call();
-      }
-      next.afterwards();
+      const Turn turn(*this, next.number);
+      next.call();
+    }
+    // Others' callbacks wait until the one that is running has returned, because it may hold their locks.
+    while (!in_callback && !called_.empty()) {
+      conclude(called_.front().number);
     }
     lock.lock();
   }
-  server_ = outer;
+  if (in_callback) {
+    lock.unlock();
+    conclude(number);
+    lock.lock();
+  } else {
+    server_ = {};
+  }
+}
+
+void Worker::conclude(uint64_t number) {
+  if (const auto found = std::ranges::find(called_, number, &Posted::number); found != called_.end()) {
+    const Posted posted = std::move(*found);
+    called_.erase(found);
+    posted.afterwards();
+  }
 }
 
 }  // namespace crossdock::cpu

@@ -56,6 +56,7 @@ class Worker {
   uint64_t take_number();
   void serve();
   void serve_through(uint64_t number, std::unique_lock<std::mutex>& lock);
+  void conclude(uint64_t number);
   [[nodiscard]] bool is_served_here() const { return server_ == std::this_thread::get_id(); }
 
   const std::function<void()> on_thread_;
@@ -63,6 +64,7 @@ class Worker {
   std::condition_variable turn_ended_;
   std::condition_variable posted_;
   std::deque<Posted> queue_;
+  std::deque<Posted> called_;  // but for their `afterwards`; the server's own
   uint64_t next_number_ = 0;
   uint64_t serving_ = 0;
   std::thread::id server_;  // one at a time, so that the `afterwards` are in order too

@@ -65,7 +65,7 @@ def _dispatch_by_cheapest_way(
     inputs: Sequence[Any], needs_grad: bool, async_op: bool
 ) -> tuple[Callable[[], Sequence[Any]], dist.Work | None]:
     """What gives the operator's results once the Work, if there is one, has ended."""
-    if is_watched(inputs[0]):
+    if is_watched(*inputs[:4]):
         results = torch.ops.crossdock.dispatch(*inputs)
         return lambda: results, None
     *native, work = _operators.start_dispatch(inputs, bool(async_op))
@@ -235,7 +235,7 @@ class ExpertParallel:
             )
         needs_grad = _needs_grad(y) or _needs_grad(weights) or _needs_grad(routed._link)
         inputs = (y, weights, routed._link, *routed._routing, routed._form.tokens, needs_grad)
-        if is_watched(y):
+        if is_watched(y, weights):
             out = torch.ops.crossdock.combine(*inputs)
             return _conclude(lambda: out, None, async_op)
         out, _, work = _native.combine(routed._routing, y, weights, needs_grad, bool(async_op))

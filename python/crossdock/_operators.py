@@ -16,6 +16,8 @@ from crossdock import _native
 
 BLOCK = 128  # channels that share a scale
 
+_PLAIN = {Tensor, type(None)}
+
 Tokens = Tensor | tuple[Tensor, Tensor]
 
 
@@ -198,7 +200,7 @@ def keep_for_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor])
 def gradients_of_dispatch(
     ctx: Any, async_op: bool, rows: Tensor | None, weights: Tensor | None, *_: Any
 ) -> Any:
-    """Those of x and the weights, and a Work if `async_op`."""
+    """Those of x and the weights, and the Work of a call that has yet to end."""
     routing = list(ctx.saved_tensors)
     shape, dtype = ctx.rows
     if not ctx.needs[0]:
@@ -210,7 +212,7 @@ def gradients_of_dispatch(
         weights = None
     elif weights is None:
         weights = routing[1].new_zeros(shape[0], dtype=torch.float32)
-    if async_op or not is_watched(rows):
+    if not is_watched(rows, weights):
         *gradients, work = _native.dispatch_backward(routing, rows, weights, async_op)
     else:
         gradients, work = (
@@ -227,9 +229,9 @@ def keep_for_combine(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 
 def gradients_of_combine(ctx: Any, async_op: bool, gradient: Tensor) -> Any:
-    """Those of y and the weights, and a Work if `async_op`."""
+    """Those of y and the weights, and the Work of a call that has yet to end."""
     *routing, weights, y = ctx.saved_tensors
-    if async_op or not is_watched(gradient):
+    if not is_watched(gradient, weights, y):
         rows, dots, work = _native.combine_backward(routing, gradient, weights, y, async_op)
     else:
         (rows, dots), work = (
@@ -261,10 +263,10 @@ _register_gradients("dispatch", keep_for_dispatch, gradients_of_dispatch)
 _register_gradients("combine", keep_for_combine, gradients_of_combine)
 
 
-def is_watched(tensor: Tensor) -> bool:
+def is_watched(*tensors: Tensor | None) -> bool:
     """Whether a compiler, a dispatch mode or a subclass must see the call. Others skip the dispatcher."""
     return (
         torch.compiler.is_compiling()
-        or type(tensor) is not Tensor
         or torch._C._len_torch_dispatch_stack() > 0
+        or not _PLAIN.issuperset(map(type, tensors))
     )

@@ -44,7 +44,8 @@ class _Call(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, _token: Tensor) -> tuple[Tensor | None, ...]:
         (gradients, work), ctx.way_back.under_way = ctx.way_back.under_way, None
-        work.wait()
+        if work is not None:
+            work.wait()
         return None, *gradients, None
 
 

@@ -113,5 +113,25 @@ TEST_CASE("calls and their callbacks stay in order whoever runs them, and a call
   CHECK(all_ended);
 }
 
+TEST_CASE("one callback does not run inside another that calls the group") {
+  cpu::Worker worker;
+  std::latch all_posted(1);
+  int depth = 0;
+  std::vector<int> depths;
+  worker.post([&] { all_posted.wait(); }, [] {});
+  for (int i = 0; i < 100; ++i) {
+    worker.post([] {},
+                [&] {
+                  depths.push_back(++depth);
+                  worker.post([] {}, [] {});
+                  worker.run_here([] {});
+                  --depth;
+                });
+  }
+  all_posted.count_down();
+  worker.stop();
+  CHECK(depths == std::vector(100, 1));
+}
+
 }  // namespace
 }  // namespace crossdock::test

@@ -8,7 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import crossdock
+from crossdock.bench import experts
 from crossdock.bench.experts import Shape
+from crossdock.bench.report import OURS, Report
+from crossdock.bench.timing import ranks_per_gpu
 
 BUFFER_BYTES = 1 << 30
 
@@ -16,7 +19,13 @@ BUFFER_BYTES = 1 << 30
 class ByRank:
     def __init__(self, shape: Shape, module: str, group: Any) -> None:
         kind = importlib.import_module(module).Buffer
-        kind.set_num_sms(crossdock.Options()._settings().num_sms or kind.num_sms)
+        sms = crossdock.Options()._settings().num_sms or kind.num_sms
+        if torch.cuda.is_initialized():
+            # DeepEP's blocks come in pairs, and those of all ranks must be running at once.
+            sms = (
+                min(sms, torch.cuda.get_device_properties().multi_processor_count // ranks_per_gpu()) // 2 * 2
+            )
+        kind.set_num_sms(sms)
         self.buffer, self.experts = kind(group, BUFFER_BYTES), shape.experts
         self.worst = 0 if shape.exact else shape.tokens * dist.get_world_size()
 
@@ -33,12 +42,17 @@ class ByRank:
         return out
 
 
-def is_right(contender: ByRank, shape: Shape, x: Any, ids: Tensor, weights: Tensor) -> bool:
+def _is_right(contender: ByRank, shape: Shape, x: Any, ids: Tensor, weights: Tensor) -> bool:
     rows, in_rank, handle = contender.dispatch(x, ids, weights)
     expected = (x[0] if shape.fp8 else x).float() * in_rank.sum(1, keepdim=True)
     return torch.allclose(contender.combine(rows.bfloat16(), handle).float(), expected, rtol=0.01)
 
 
-def rows_per_token(ours: ByRank, shape: Shape, device: torch.device) -> float:
-    per_rank = ours.buffer.get_dispatch_layout(shape.make_tokens(device)[1], shape.experts)[0]
-    return float(per_rank.sum() / shape.tokens)
+def time_passes(
+    report: Report, contenders: dict[str, ByRank], device: torch.device, shape: Shape, operations: list[str]
+) -> None:
+    per_rank = contenders[OURS].buffer.get_dispatch_layout(shape.make_tokens(device)[1], shape.experts)[0]
+    rows = float(per_rank.sum() / shape.tokens)
+    experts.time_passes(
+        report, contenders, device, shape, operations, is_right=_is_right, rows_per_token=rows
+    )

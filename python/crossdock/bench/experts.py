@@ -127,7 +127,7 @@ def _is_right(contender: Contender, shape: Shape, x: Any, ids: Tensor, weights: 
     experts = min(crossdock.ExpertParallel(shape.experts).local_experts, default=0) + torch.bucketize(
         row_numbers, ends, right=True
     )
-    out = contender.combine(rows * (experts % 3 - 1)[:, None], handle)
+    out = contender.combine(rows.mul_((experts % 3 - 1)[:, None]), handle)
     factors = (ids % 3 - 1) * (weights if contender.applies_weights else 1)
     return torch.allclose(out.float(), x.float() * factors.sum(1, keepdim=True), rtol=0.02, atol=0.15)
 

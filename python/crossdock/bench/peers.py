@@ -1,5 +1,6 @@
 """The other libraries that are installed and can run here."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -61,6 +62,12 @@ def _has_deep_ep(groups: dict[str, dist.ProcessGroup], wanted: list[str]) -> boo
     return bool(installed and installed.origin)
 
 
+@functools.cache
+def _group_for_deep_ep() -> Any:
+    """For each Gloo group, DeepEP makes an NCCL communicator that it never frees."""
+    return dist.new_group(backend="gloo")
+
+
 class DeepEP:
     """DeepEP V2's calls, with rows ordered by expert, like ours."""
 
@@ -69,9 +76,8 @@ class DeepEP:
     def __init__(self, shape: Shape, module: str) -> None:
         self.shape = shape
         self.budget = {"num_sms": crossdock.Options()._settings().num_sms, "num_qps": 1}
-        # Given a Gloo group, DeepEP makes its own NCCL communicator.
         self.buffer = importlib.import_module(module).ElasticBuffer(
-            dist.new_group(backend="gloo") if module == "deep_ep" else dist.group.WORLD,
+            _group_for_deep_ep() if module == "deep_ep" else dist.group.WORLD,
             num_max_tokens_per_rank=shape.tokens,
             hidden=shape.hidden,
             num_topk=shape.top_k,
@@ -116,7 +122,5 @@ def by_rank_contenders(
 ) -> dict[str, ByRank]:
     contenders = {OURS: ByRank(shape, OUR_DEEP_EP, groups[OURS])}
     if _has_deep_ep(groups, wanted):
-        contenders |= _attempt(
-            report, "DeepEP", lambda: ByRank(shape, "deep_ep", dist.new_group(backend="gloo"))
-        )
+        contenders |= _attempt(report, "DeepEP", lambda: ByRank(shape, "deep_ep", _group_for_deep_ep()))
     return contenders

@@ -1,6 +1,5 @@
 """Whole training steps, and the making of a group."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from crossdock.bench.collectives import Groups
 from crossdock.bench.report import Report, Row
-from crossdock.bench.timing import holds_everywhere, microseconds, slowest_seconds
+from crossdock.bench.timing import holds_everywhere, microseconds, ranks_per_gpu, slowest_seconds
 
 LAYERS = 8
 # Few tokens, so that the collectives are much of a step.
@@ -73,7 +72,6 @@ def time_step(report: Report, groups: Groups, device: torch.device, operation: s
 def time_start_up(report: Report, groups: Groups, device: torch.device) -> None:
     """From new_group to the first result, once, with each library already loaded."""
     row, tensor = Row("start_up"), torch.zeros(1, device=device)
-    sharers = -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // max(1, torch.cuda.device_count()))
 
     def free_bytes() -> int:
         dist.barrier()
@@ -92,7 +90,5 @@ def time_start_up(report: Report, groups: Groups, device: torch.device) -> None:
         dist.barrier()
         dist.destroy_process_group(made[0])
         if device.type == "cuda":
-            report.note(
-                f"A group of {name}'s takes {taken / sharers / 2**20:.0f} MiB of GPU memory for each rank."
-            )
+            report.note(f"{name} takes {taken / ranks_per_gpu() / 2**20:.0f} MiB of GPU memory a rank.")
     report.add(row)

@@ -13,7 +13,7 @@ import crossdock
 from crossdock import _native
 from crossdock.bench import by_rank, collectives, experts, layers, peers, steps
 from crossdock.bench.report import OURS, Report
-from crossdock.bench.timing import RUNS
+from crossdock.bench.timing import RUNS, ranks_here, ranks_per_gpu
 
 PASSES = ("dispatch", "combine")
 PASSES_BY_RANK = ("dispatch_by_rank", "combine_by_rank")
@@ -38,12 +38,12 @@ DEFAULT_EXPERT_HIDDEN = {"cuda": 512, "cpu": 16}
 
 
 def _describe_rig(report: Report, device: torch.device, emulated_hosts: int | None) -> None:
-    ranks, here = dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    ranks, here = dist.get_world_size(), ranks_here()
     where = f"{os.cpu_count()} cores"
     if device.type == "cuda":
         where = f"{min(here, torch.cuda.device_count())} x {torch.cuda.get_device_name(device)}"
     report.note(f"{ranks} ranks, {here} of them on this machine's {where}; PyTorch {torch.__version__}")
-    if device.type == "cuda" and here > torch.cuda.device_count():
+    if device.type == "cuda" and ranks_per_gpu() > 1:
         report.note(
             "Ranks share a GPU: this measures memory passes and synchronisation, not links, and needs MPS."
         )
@@ -72,10 +72,8 @@ def _measure_experts(
         if passes := [operation for operation in PASSES if operation in arguments.ops]:
             experts.time_passes(report, contenders(form, arguments.peers), device, form, passes)
         if passes := [operation for operation in PASSES_BY_RANK if operation in arguments.ops]:
-            buffers = peers.by_rank_contenders(report, groups, form, arguments.peers)
-            rows = by_rank.rows_per_token(buffers[OURS], form, device)
-            experts.time_passes(
-                report, buffers, device, form, passes, is_right=by_rank.is_right, rows_per_token=rows
+            by_rank.time_passes(
+                report, peers.by_rank_contenders(report, groups, form, arguments.peers), device, form, passes
             )
     expert_hidden = arguments.expert_hidden or DEFAULT_EXPERT_HIDDEN[device.type]
     if "layer" in arguments.ops:

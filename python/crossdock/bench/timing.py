@@ -13,6 +13,14 @@ SECONDS_PER_RUN = 0.05
 CALLS_PER_GRAPH = 20
 
 
+def ranks_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def ranks_per_gpu() -> int:
+    return -(-ranks_here() // max(1, torch.cuda.device_count()))
+
+
 def slowest_seconds(call: Callable[[], object], calls: int, device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
@@ -44,7 +52,7 @@ def floor(touched: float, device: torch.device, *, graph: bool = False) -> float
     """The time in which all ranks at once read and write that many bytes each, by a plain copy."""
     source = torch.ones(max(1, int(touched / 2)), dtype=torch.uint8, device=device)
     target, threads = torch.empty_like(source), torch.get_num_threads()
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks_here()))
     time = microseconds(lambda: target.copy_(source), device, graph=graph)
     torch.set_num_threads(threads)
     return time

@@ -191,11 +191,8 @@ class ElasticBuffer(BufferBase):
             return rows, None, weights, route, None
 
         def by_rank(blocks: Blocks) -> tuple[Any, ...]:
-            capacity, counts = None if is_exact else self.num_ranks * limit, None
-            # Counting first costs a collective, but the caller can then have its counts while the rows move.
-            if is_exact and async_with_compute_stream:
-                traffic, counts = blocks.census(*blocks.count(ids)[:2])
-                capacity = int(traffic[:, self.rank_idx].sum())
+            traffic, counts = blocks.census(*blocks.count(ids)[:2]) if is_exact else (None, None)
+            capacity = self.num_ranks * limit if traffic is None else int(traffic[:, self.rank_idx].sum())
             rows, route = RowPerRank.dispatch(
                 blocks, x, ids, topk_weights, capacity, use_tma_aligned_col_major_sf
             )

@@ -172,7 +172,7 @@ class RowPerRank(Route):
         x: Tokens,
         ids: Tensor,
         weights: Tensor | None,
-        capacity: int | None,
+        capacity: int,
         column_major: bool = False,
     ) -> tuple[Tokens, "RowPerRank"]:
         data, scales = _split(x)
