@@ -1,7 +1,6 @@
 // Values as the bytes that travel between ranks. Parsing takes any input.
 #pragma once
 
-#include <cstring>
 #include <optional>
 
 #include "core/error.h"
