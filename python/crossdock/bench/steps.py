@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 
 from crossdock.bench.collectives import Groups
 from crossdock.bench.report import Report, Row
@@ -21,8 +20,12 @@ WIDTH = {"cuda": 2048, "cpu": 512}
 
 
 def _fsdp2(model: nn.Sequential, group: dist.ProcessGroup, device: torch.device) -> nn.Module:
+    # At the top, it would slow the start of `doctor` and `status` too.
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = DeviceMesh.from_group(group, device.type)
     for module in [*model, model]:
-        fully_shard(module, mesh=DeviceMesh.from_group(group, device.type))
+        fully_shard(module, mesh=mesh)
     return model
 
 
