@@ -60,8 +60,7 @@ class Counting {
   static_assert(kDraftBytes + ((kMaxExperts + kMaxRanks) * sizeof(uint32_t)) <= kScratchBytes);
 
   [[nodiscard]] CROSSDOCK_SHARED int64_t id_at(int position) const {
-    return a_.wide_ids ? static_cast<const int64_t*>(a_.ids)[position]
-                       : static_cast<const int32_t*>(a_.ids)[position];
+    return read_id(a_.ids, a_.wide_ids, position);
   }
 
   [[nodiscard]] CROSSDOCK_SHARED int16_t seat_for(int id, int position, int rank) const {

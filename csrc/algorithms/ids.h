@@ -15,8 +15,7 @@ struct Ids {
   int top_k;
 
   [[nodiscard]] CROSSDOCK_SHARED int64_t get(int64_t row, int slot) const {
-    const int64_t at = (row * top_k) + slot;
-    return wide ? static_cast<const int64_t*>(data)[at] : static_cast<const int32_t*>(data)[at];
+    return read_id(data, wide, (row * top_k) + slot);
   }
 
   CROSSDOCK_SHARED void set(int64_t row, int slot, int32_t id) const {

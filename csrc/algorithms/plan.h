@@ -20,6 +20,11 @@ struct Placement {
   }
 };
 
+// Of a user's ids, which are int32, or int64 if `wide`.
+CROSSDOCK_SHARED int64_t read_id(const void* ids, bool wide, int64_t position) {
+  return wide ? static_cast<const int64_t*>(ids)[position] : static_cast<const int32_t*>(ids)[position];
+}
+
 // One top-k slot of one token, at the token's owner. Its siblings are the token's slots that go to
 // the same rank, itself included.
 struct alignas(16) Choice {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <memory>
 #include <mutex>
 #include <utility>
+
+#include "transport/posix.h"
 
 namespace crossdock {
 
@@ -17,7 +17,7 @@ std::shared_ptr<T> shared_by_process() {
   const std::scoped_lock lock(mutex);
   std::shared_ptr<T> object = current.lock();
   // A forked child has the object but not its thread.
-  if (std::exchange(process, getpid()) != getpid() || !object) {
+  if (std::exchange(process, this_process()) != this_process() || !object) {
     current = object = std::make_shared<T>();
   }
   return object;
