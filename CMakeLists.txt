@@ -58,6 +58,7 @@ add_library(crossdock_core STATIC
   csrc/cpu/crew.cpp
   csrc/cpu/engine.cpp
   csrc/cpu/mailbox.cpp
+  csrc/cpu/minder.cpp
   csrc/cpu/movers.cpp
   csrc/cpu/worker.cpp)
 target_include_directories(crossdock_core PUBLIC csrc)

@@ -172,6 +172,21 @@ def test_a_work_carries_its_failure(run_cpu):
     run_cpu(failing_async, 2)
 
 
+def awaiting_a_later_future(me):
+    dist.barrier()
+    if me.rank == 1:
+        me.store().wait(["chained"])
+    first, second = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+    chained = first.then(lambda _: second.wait()) if me.rank == 0 else second
+    me.store().set("chained", "+")
+    with pytest.raises(RuntimeError, match=r"on rank 0 .*callback has held up later operations"):
+        chained.wait()
+
+
+def test_a_callback_that_holds_up_what_it_waits_for_fails_the_group(run_cpu):
+    run_cpu(awaiting_a_later_future, 2, seconds=2)
+
+
 @pytest.mark.without_mps
 @pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 def test_by_default_no_cuda_work_follows_a_failure(tmp_path):

@@ -3,6 +3,7 @@
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import crossdock
 import pytest
@@ -195,6 +196,32 @@ def with_futures(me):
 
 def test_a_future_waits_for_its_own_message(run):
     run(with_futures, 2)
+
+
+def waiting_in_callbacks(me, drives):
+    tensors = [torch.full((3,), float(me.rank)) for _ in range(3)]
+    if me.rank == 1:
+        for tag, tensor in enumerate(tensors):
+            me.store().wait([f"ready for {tag}"])
+            dist.send(tensor, 0, tag=tag)
+        return
+    works = [dist.irecv(tensor, 1, tag=tag) for tag, tensor in enumerate(tensors)]
+
+    def await_next(tag, _):
+        works[tag].wait()
+        me.store().set(f"ready for {tag + 1}", "+")
+        return works[tag + 1].get_future().wait()[0].tolist()
+
+    chained = [works[tag].get_future().then(partial(await_next, tag)) for tag in range(2)]
+    me.store().set("ready for 0", "+")
+    if drives:
+        works[0].wait()
+    assert torch.futures.wait_all(chained) == [[1] * 3] * 2
+
+
+@pytest.mark.parametrize("drives", [False, True], ids=["on our thread", "on the caller's"])
+def test_a_callback_may_wait_for_its_own_work_and_another_message(run_cpu, drives):
+    run_cpu(waiting_in_callbacks, 2, drives)
 
 
 def from_threads(me):

@@ -46,6 +46,11 @@ class CpuQueue : public Queue {
     auto work = c10::make_intrusive<PostedWork>(call, worker_);
     // The Work ends outside the call's turn, so that its callbacks may call the group.
     auto error = std::make_shared<std::exception_ptr>();
+    auto end = [this, work, error, timeout = call.timeout] {
+      work->end(*error, [&](const auto& callbacks) {
+        worker_->mind(callbacks, timeout, [this, timeout] { fail_for_callback(timeout); });
+      });
+    };
     work->number = worker_->post(
         [this, error, call = std::move(call), body = std::move(body)] {
           try {
@@ -54,7 +59,7 @@ class CpuQueue : public Queue {
             *error = std::current_exception();
           }
         },
-        [work, error] { work->end(*error); });
+        std::move(end));
     return work;
   }
 
@@ -104,6 +109,11 @@ class CpuQueue : public Queue {
   std::shared_ptr<cpu::Courier> courier() {
     const std::scoped_lock lock(courier_mutex_);
     return courier_;
+  }
+
+  void fail_for_callback(std::chrono::duration<double> timeout) const {
+    fail_here(text("a future's callback has held up later operations for the timeout of ", timeout.count(),
+                   " s; let it wait for their Works, not their futures"));
   }
 
   void run(const Call& call, const Body& body) {

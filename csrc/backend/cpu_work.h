@@ -7,30 +7,57 @@
 
 namespace crossdock {
 
-// An async call on CPU tensors.
+// An async call on CPU tensors. Its future is made when it is first asked for.
 class CpuWork : public c10d::Work {
  public:
-  explicit CpuWork(const Call& call)
-      : Work(-1, call.type, call.title, call.inputs),
-        results_(call.results),
-        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors())) {}
+  explicit CpuWork(const Call& call) : Work(-1, call.type, call.title, call.inputs), results_(call.results) {}
 
   std::vector<at::Tensor> result() override { return results_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
   void synchronize() override { forget_in_flight(*this); }
 
-  void end(const std::exception_ptr& error) {
-    if (error) {
-      future_->setError(error);
-    } else {
-      future_->markCompleted(results_);
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    const std::scoped_lock lock(mutex_);
+    if (!future_) {
+      future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+      if (ender_ != std::thread::id()) {
+        complete_future();
+      }
+    }
+    return future_;
+  }
+
+  // `mind` is given what runs the future's callbacks, if there can be any.
+  template <class Mind>
+  void end(const std::exception_ptr& error, const Mind& mind) {
+    std::unique_lock lock(mutex_);
+    error_ = error;
+    ender_ = std::this_thread::get_id();
+    const bool has_future = !!future_;
+    lock.unlock();
+    if (has_future) {
+      mind([this] { complete_future(); });
     }
     finish(error);
   }
 
+ protected:
+  // A Work ends after its callbacks, so a wait from one of those must not block. Throws if the call failed.
+  bool has_ended_here() {
+    const std::scoped_lock lock(mutex_);
+    const bool here = ender_ == std::this_thread::get_id() && !completed_;
+    if (here && error_) {
+      std::rethrow_exception(error_);
+    }
+    return here;
+  }
+
  private:
+  void complete_future() { error_ ? future_->setError(error_) : future_->markCompleted(results_); }
+
   std::vector<at::Tensor> results_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::exception_ptr error_;
+  std::thread::id ender_;
 };
 
 // A call that a Worker has yet to run.
@@ -40,6 +67,9 @@ class PostedWork : public CpuWork {
       : CpuWork(call), worker_(std::move(worker)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
+    if (has_ended_here()) {
+      return true;
+    }
     if (const auto worker = worker_.lock(); worker && timeout == kNoTimeout && process_ == this_process()) {
       // The caller's dispatch modes would see the call's own operators, but only sometimes.
       const c10::impl::ForceDispatchKeyGuard as_on_worker(c10::default_included_set,
@@ -78,6 +108,9 @@ class LetterWork : public CpuWork {
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
+    if (has_ended_here()) {
+      return true;
+    }
     if (!letter_->ended) {
       const bool limited = timeout > kNoTimeout;
       courier_->watch(letter_, limited ? std::nullopt : std::optional(timeout_));
@@ -113,7 +146,7 @@ inline WorkPtr LetterWork::post(const std::shared_ptr<cpu::Courier>& courier, co
       error = std::current_exception();
     }
     work->source_ = peer;
-    work->end(error);
+    work->end(error, [&](const auto& callbacks) { work->courier_->mind(callbacks); });
   };
   courier->post(work->letter_);
   return work;

@@ -66,13 +66,16 @@ std::shared_ptr<Engine> Queue::make_engine(const Call& call, const MakeEngine& m
     throw meeting_.fail(error);
   } catch (const std::exception& error) {
     // The others would wait for this rank until their deadline.
-    const Roster roster = meeting_.lookout->with_hosts(meeting_.roster);
-    throw meeting_.fail(
-        roster.error(text("on ", roster.describe({roster.rank}), ", ", error.what()), {roster.rank}));
+    throw fail_here(error.what());
   }
   const std::scoped_lock lock(engine_mutex_);
   engine_ = made;
   return made;
+}
+
+Error Queue::fail_here(const std::string& cause) const {
+  const Roster roster = meeting_.lookout->with_hosts(meeting_.roster);
+  return meeting_.fail(roster.error(text("on ", roster.describe({roster.rank}), ", ", cause), {roster.rank}));
 }
 
 void Queue::drop_engine(Messages messages) {

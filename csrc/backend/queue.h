@@ -84,6 +84,8 @@ class Queue {
   // Where pairs meet, until their windows are freed.
   [[nodiscard]] Meeting meeting_of_pairs(std::chrono::milliseconds timeout) const;
   void drop_engine(Messages messages);
+  // Fails the group for a cause on this rank, and returns its first failure.
+  Error fail_here(const std::string& cause) const;  // NOLINT(modernize-use-nodiscard)
   [[nodiscard]] const std::shared_ptr<Alarm>& alarm() const { return meeting_.alarm; }
   [[nodiscard]] Journal& journal() const { return meeting_.lookout->journal(); }
 

@@ -18,7 +18,10 @@ constexpr Clock::duration kRarestLookAtDoor = 50ms;
 }  // namespace
 
 Courier::Courier(Meeting group, Settings settings, std::function<void()> on_thread)
-    : pairing_(std::move(group)), settings_(std::move(settings)), mailbox_(pairing_.group()) {
+    : pairing_(std::move(group)),
+      settings_(std::move(settings)),
+      mailbox_(pairing_.group()),
+      minder_(on_thread) {
   settings_.window_bytes = Pairing::kWindowBytes;
   settings_.first_sequence = 0;
   thread_ = std::thread(&Courier::serve, this, std::move(on_thread));
@@ -37,6 +40,7 @@ void Courier::close() {
     linker.join();
   }
   drive(/*worried=*/false);
+  minder_.stop();
   const auto lock = cut_in();
   mailbox_.disconnect();
 }
@@ -214,6 +218,10 @@ void Courier::await_pending(bool recvs_too, Clock::duration timeout) {
     watch(letter, timeout);
     await(*letter);
   }
+}
+
+void Courier::mind(const std::function<void()>& callback) {
+  minder_.mind(callback, kStall, [this] { return drive(/*worried=*/true); });
 }
 
 Traffic Courier::traffic() {

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "cpu/mailbox.h"
+#include "cpu/minder.h"
 #include "transport/pairing.h"
 
 namespace crossdock::cpu {
@@ -27,6 +28,9 @@ class Courier {
   // Returns whether the letter ended by then.
   bool await(const Letter& letter, Clock::time_point until = Clock::time_point::max());
   void await_pending(bool recvs_too, Clock::duration timeout);
+
+  // For the part of a letter's end that is a user's, and so may wait for another letter.
+  void mind(const std::function<void()>& callback);
 
   Traffic traffic();
 
@@ -71,6 +75,7 @@ class Courier {
   std::set<int> strangers_gone_;   // ranks that left with no link to this one
   Clock::time_point next_vigil_;
   std::thread thread_;
+  Minder minder_;
 };
 
 }  // namespace crossdock::cpu

@@ -1,6 +1,7 @@
 #include "cpu/worker.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace crossdock::cpu {
 
@@ -24,6 +25,24 @@ void Worker::stop() {
   if (thread.joinable()) {
     thread.join();
   }
+  minder_.stop();
+}
+
+void Worker::mind(const std::function<void()>& callback, Clock::duration patience,
+                  std::function<void()> fail) {
+  minder_.mind(callback, patience, [this, fail = std::move(fail)] {
+    std::unique_lock lock(mutex_);
+    if (queue_.empty() && called_.empty()) {
+      return false;
+    }
+    lock.unlock();
+    fail();
+    lock.lock();
+    server_ = {};
+    serve_through(UINT64_MAX, lock);
+    posted_.notify_all();
+    return true;
+  });
 }
 
 uint64_t Worker::take_number() {
@@ -79,34 +98,40 @@ void Worker::serve() {
 void Worker::serve_through(uint64_t number, std::unique_lock<std::mutex>& lock) {
   const bool in_callback = is_served_here();
   server_ = std::this_thread::get_id();
-  while (!queue_.empty() && queue_.front().number <= number) {
-    Posted& next = called_.emplace_back(std::move(queue_.front()));
+  for (;;) {
+    // Others' callbacks wait until the one that is running has returned, because it may hold their locks.
+    while (!in_callback && !called_.empty()) {
+      conclude(called_.front().number, lock);
+    }
+    if (queue_.empty() || queue_.front().number > number) {
+      break;
+    }
+    Posted next = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
     {
       const Turn turn(*this, next.number);
       next.call();
     }
-    // Others' callbacks wait until the one that is running has returned, because it may hold their locks.
-    while (!in_callback && !called_.empty()) {
-      conclude(called_.front().number);
-    }
     lock.lock();
+    called_.push_back(std::move(next));
   }
   if (in_callback) {
-    lock.unlock();
-    conclude(number);
-    lock.lock();
+    conclude(number, lock);
   } else {
     server_ = {};
   }
 }
 
-void Worker::conclude(uint64_t number) {
+void Worker::conclude(uint64_t number, std::unique_lock<std::mutex>& lock) {
   if (const auto found = std::ranges::find(called_, number, &Posted::number); found != called_.end()) {
-    const Posted posted = std::move(*found);
+    // Dropping what it holds may take the GIL, so that is outside the lock too.
+    std::optional<Posted> posted = std::move(*found);
     called_.erase(found);
-    posted.afterwards();
+    lock.unlock();
+    posted->afterwards();
+    posted.reset();
+    lock.lock();
   }
 }
 

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <thread>
 
+#include "cpu/minder.h"
+
 namespace crossdock::cpu {
 
 // Runs calls one at a time, in the order in which they were made.
@@ -32,7 +34,11 @@ class Worker {
     call();
   }
 
-  // Waits for the posted calls, and ends the thread.
+  // For the part of an `afterwards` that is a user's. If it keeps others waiting past `patience`, another
+  // thread runs them, out of order. So `fail` comes first, and must make them fail.
+  void mind(const std::function<void()>& callback, Clock::duration patience, std::function<void()> fail);
+
+  // Waits for the posted calls, and ends the threads.
   void stop();
 
  private:
@@ -56,7 +62,7 @@ class Worker {
   uint64_t take_number();
   void serve();
   void serve_through(uint64_t number, std::unique_lock<std::mutex>& lock);
-  void conclude(uint64_t number);
+  void conclude(uint64_t number, std::unique_lock<std::mutex>& lock);
   [[nodiscard]] bool is_served_here() const { return server_ == std::this_thread::get_id(); }
 
   const std::function<void()> on_thread_;
@@ -64,11 +70,12 @@ class Worker {
   std::condition_variable turn_ended_;
   std::condition_variable posted_;
   std::deque<Posted> queue_;
-  std::deque<Posted> called_;  // but for their `afterwards`; the server's own
+  std::deque<Posted> called_;  // but for their `afterwards`
   uint64_t next_number_ = 0;
   uint64_t serving_ = 0;
   std::thread::id server_;  // one at a time, so that the `afterwards` are in order too
   std::thread thread_;
+  Minder minder_{on_thread_};
 };
 
 }  // namespace crossdock::cpu

@@ -133,5 +133,27 @@ TEST_CASE("one callback does not run inside another that calls the group") {
   CHECK(depths == std::vector(100, 1));
 }
 
+TEST_CASE("callbacks that wait for later ones are relieved, once they have been failed") {
+  cpu::Worker worker;
+  std::array<std::atomic<bool>, 4> ended{};
+  std::atomic<int> failures = 0;
+  std::atomic<int> ended_unfailed = 0;
+  for (size_t i = 0; i < ended.size(); ++i) {
+    auto await_next = [&, i] {
+      ended[i] = true;
+      ended[i].notify_all();
+      ended[lesser(i + 1, ended.size() - 1)].wait(false);
+    };
+    worker.post([] {},
+                [&, await_next] {
+                  ended_unfailed += failures == 0 ? 1 : 0;
+                  worker.mind(await_next, std::chrono::milliseconds(5), [&] { ++failures; });
+                });
+  }
+  ended.back().wait(false);
+  worker.stop();
+  CHECK(ended_unfailed == 1);
+}
+
 }  // namespace
 }  // namespace crossdock::test
