@@ -112,13 +112,15 @@ def served_store():
 class Pool:
     def __init__(self):
         self._workers = []
+        self._unanswered = set()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for process, _ in self._workers:
-            process.kill()
+        # The others leave by themselves, because a kill can harm MPS.
+        for rank in self._unanswered:
+            self._workers[rank][0].kill()
         self.close()
 
     def start(self, function, hosts, device_type, store, *arguments, join=()):
@@ -132,12 +134,16 @@ class Pool:
         options = None if join is None else dict(join)
         for rank in range(len(hosts)):
             self._workers[rank][1].send((function, arguments, rank, hosts, device_type, store, options))
+            self._unanswered.add(rank)
 
     def outcome(self, rank, seconds=3000):
         """Whether it returned, and what; or else why not."""
         connection = self._workers[rank][1]
         try:
-            return connection.recv() if wait([connection], seconds) else (False, "no answer")
+            if not wait([connection], seconds):
+                return False, "no answer"
+            self._unanswered.discard(rank)
+            return connection.recv()
         except EOFError:
             return False, "the process ended"
 
@@ -164,4 +170,4 @@ class Pool:
         for process, _ in self._workers:
             process.join(10)
             process.kill()
-        self._workers = []
+        self._workers, self._unanswered = [], set()

@@ -46,6 +46,13 @@ def test_a_sweep_gives_a_table_json_and_plots(tmp_path, device):
         assert f"({name})" in table and (folder / name).read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_run_that_fails_keeps_what_it_has_measured(tmp_path):
+    arguments = ["--ranks", "1", "--ops", "all_reduce", "--sizes", "4", "1000000GiB", "--json", "a.json"]
+    assert python("-m", "crossdock", "bench", "--device", "cpu", *arguments, cwd=tmp_path).returncode != 0
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert {row["amount"] for row in report["rows"]} == {4} and "ended early" in report["notes"][-1]
+
+
 def test_the_lead_is_over_the_best_peer_that_was_right():
     times = {OURS: 10, ADAPTER: 1, "wrong": 2, "best": 5, "slow": 90}
     assert Row("any", microseconds=times, wrong=["wrong"]).lead == 0.5

@@ -1,6 +1,7 @@
 """PyTorch's ways to train in parallel, each against the same training in one process."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -260,7 +261,9 @@ def compressing(me):
         batch = torch.randn(me.size, 64, device=me.device)
         for each, rows in [(whole, batch), (model, batch[me.rank])]:
             each.zero_grad()
-            each(rows).square().mean().backward()
+            # The hook synchronizes its tensors' GPU if the machine has any, even for CPU tensors.
+            with mock.patch("torch.cuda.is_available", lambda: me.device.type == "cuda"):
+                each(rows).square().mean().backward()
         assert_close(model.module.weight.grad, whole.weight.grad, atol=1e-3, rtol=0)
     assert state.compression_stats()[0] > 1
 

@@ -137,9 +137,15 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.hosts:
         host = int(os.environ["RANK"]) * arguments.hosts // int(os.environ["WORLD_SIZE"])
         os.environ["CROSSDOCK_HOST_ID"] = f"emulated {host}"
-    report = measure(arguments, crossdock.init(arguments.device))
-    if dist.get_rank() == 0:
-        _save(report, arguments.json, arguments.report)
+    report, device = Report(), crossdock.init(arguments.device)
+    try:
+        measure(report, arguments, device)
+    except BaseException as error:
+        report.notes.append(f"The run ended early, with {error!r}")
+        raise
+    finally:
+        if dist.get_rank() == 0:
+            _save(report, arguments.json, arguments.report)
     dist.destroy_process_group()
     if any(OURS in row.wrong for row in report.rows):
         sys.exit("Crossdock gave a wrong result")

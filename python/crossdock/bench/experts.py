@@ -151,15 +151,21 @@ def time_passes(
         for name, each in contenders.items()
         if not holds_everywhere(is_right(each, shape, x, ids, weights))
     ]
+
+    def time(contender: Contender, combines: bool, graph: bool) -> float:
+        # With a capacity one set of rows is gigabytes, and ranks that share a GPU cannot free each other's.
+        torch.cuda.empty_cache()
+        call: Callable[[], Any] = partial(contender.dispatch, x, ids, weights)
+        if combines:
+            y, _, handle = call()
+            call = partial(contender.combine, y, handle)
+        return microseconds(call, device, graph=graph)
+
     for operation in operations:
         combines = operation.startswith("combine")
         for variant, graph in {} if combines and shape.fp8 else modes.items():
             row = shape.row(operation, variant)
             row.wrong, row.floor = wrong, floor(touched, device, graph=graph)
             for name, contender in contenders.items():
-                call: Callable[[], Any] = partial(contender.dispatch, x, ids, weights)
-                if combines:
-                    y, _, handle = call()
-                    call = partial(contender.combine, y, handle)
-                row.microseconds[name] = microseconds(call, device, graph=graph)
+                row.microseconds[name] = time(contender, combines, graph)
             report.add(row)

@@ -37,6 +37,7 @@ def time_layer(
 
 def time_overlap(report: Report, device: torch.device, shape: Shape, expert_hidden: int) -> None:
     """A dispatch with async_op=True, beside a product with the work of the experts' first."""
+    torch.cuda.empty_cache()
     x, ids, weights = shape.make_tokens(device)
     ep = crossdock.ExpertParallel(shape.experts)
     capacity = ep.max_rows(shape.tokens, shape.top_k)

@@ -90,8 +90,7 @@ def _measure_proxy(report: Report) -> None:
     dist.barrier()
 
 
-def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
-    report = Report()
+def measure(report: Report, arguments: argparse.Namespace, device: torch.device) -> None:
     _describe_rig(report, device, arguments.hosts)
     assert dist.group.WORLD is not None
     groups = {OURS: dist.group.WORLD, **peers.backend_groups(report, device, arguments.peers)}
@@ -126,4 +125,3 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> Report:
         elif operation == "proxy" and device.type == "cuda":
             _measure_proxy(report)
     report.conclude()
-    return report
