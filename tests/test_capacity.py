@@ -200,10 +200,34 @@ def replaying(me):
         assert_equal(out, x * (ids % 2).sum(1, keepdim=True) ** calls)
         if together.random() < 0.1:
             dist.all_reduce(x[0, :1].clone())
+    # The ranks' hosts have now counted different numbers of dispatches.
+    check_layer(me, BASE)
 
 
 def test_graphs_replay_with_new_routings_among_eager_calls(run_cuda):
     run_cuda(replaying, 3)
+
+
+def replaying_after_a_new_placement(me):
+    ep = crossdock.ExpertParallel(2, placement=[1, 0])
+    x, ids = torch.ones(4, 128, device=me.device), torch.zeros(4, 1, device=me.device).long()
+    ep.dispatch(x, ids, capacity=8)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        routed = ep.dispatch(x, ids, capacity=8, quantize="fp8", scale_format="power_of_two")
+    ep.place([0, 1])
+    for value in (2, 3):
+        # Takes the memory of the first placement's table, if that is free.
+        assert ep.dispatch(x, ids).counts.tolist() == [8 * (me.rank == 0)]
+        x.fill_(value)
+        graph.replay()
+        rows = 8 * (me.rank == 1)
+        assert routed.counts.tolist() == [rows]
+        assert_equal(routed.x[:rows], x.repeat(2, 1)[:rows])
+
+
+def test_a_graph_keeps_its_placement_and_its_rows_follow_each_replay(run_cuda):
+    run_cuda(replaying_after_a_new_placement, 2)
 
 
 def rebalancing(me):

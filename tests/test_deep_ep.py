@@ -311,6 +311,34 @@ def test_v2(run, expand, sync):
     run(elastic, 3, expand, sync)
 
 
+def captured(me):
+    buffer = deep_ep.ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=4)
+    x, ids = torch.ones(4, 8, device=me.device), torch.zeros(4, 1, device=me.device).long()
+
+    def dispatch():
+        *_, handle, event = buffer.dispatch(
+            x, ids, num_experts=2, do_expand=True, do_cpu_sync=False, async_with_compute_stream=True
+        )
+        event.current_stream_wait()
+        return handle
+
+    dispatch()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        handle = dispatch()
+    for expert in (0, 1, 2):
+        ids.fill_(expert)
+        graph.replay()
+        arrivals = [4, 8] if expert == me.rank else [0, 0]
+        assert handle.psum_num_recv_tokens_per_scaleup_rank.tolist() == arrivals
+    with pytest.raises(crossdock.Error, match=r"topk_ids\[\d, 0\] is 2"):
+        crossdock.check()
+
+
+def test_a_captured_handle_follows_each_replay_and_is_empty_after_a_refusal(run_cuda):
+    run_cuda(captured, 2)
+
+
 def refusals(me):
     group, job = dist.group.WORLD, Job(me, DISTINCT)
     buffer = deep_ep.Buffer(group)

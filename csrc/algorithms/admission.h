@@ -83,6 +83,7 @@ CROSSDOCK_SHARED bool admit(Executor& ex, const Counting::Arguments& route) {
       route.offsets[expert] = route.counts[expert] = 0;
       ledger.gaps[expert] = {};
     });
+    for_lanes(ex, ex.ranks() + 1, [&](int owner) { ledger.first_entries[owner] = 0; });
     if (!ex.all(ex.lane() != 0 || refuse(ex.context, ex.sequence, *ledger.summary))) {
       return false;
     }

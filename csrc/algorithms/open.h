@@ -93,6 +93,9 @@ class Routed : public Open<Pass> {
       visit(route.offsets[i]);
       visit(route.counts[i]);
     }
+    for (int owner = 0; owner <= route.plan.placement.ranks; ++owner) {
+      visit(route.plan.ledger.first_entries[owner]);
+    }
   }
 
  private:

@@ -69,8 +69,8 @@ class Backend : public c10d::Backend {
   Traffic stats();
   // Where each rank is, with its `recent` last operations.
   std::string status(uint32_t recent);
-  [[nodiscard]] uint32_t routings() const { return routings_; }
-  void count_routing() { ++routings_; }
+  // Dispatches so far. Those with a capacity count apart, because a graph's replays of them go uncounted.
+  std::atomic<uint32_t>& routings(bool with_capacity) { return routings_[with_capacity ? 1 : 0]; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
@@ -145,7 +145,7 @@ class Backend : public c10d::Backend {
   int64_t id_ = 0;
   std::atomic<bool> closed_ = false;
   std::atomic<uint64_t> calls_ = 0;
-  std::atomic<uint32_t> routings_ = 0;
+  std::array<std::atomic<uint32_t>, 2> routings_{};
   // Each send adds a hash of where it goes, and its recv takes that away.
   std::atomic<uint64_t> message_balance_ = 0;
   std::atomic<int> releases_ = 0;

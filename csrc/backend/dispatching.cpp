@@ -70,7 +70,7 @@ Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& t
   const auto backend = Backend::with_id(experts.group);
   Routing routing(
       {.group = experts.group,
-       .number = backend->routings(),
+       .number = backend->routings(options.capacity.has_value()),
        .flags = flag(options.capacity.has_value(), kWithCapacity) | flag(options.align > 1, kPadded) |
                 flag(freight.has_scales(), kWithScales) | flag(options.traced, kTraced),
        .seats = experts.seats,
@@ -102,7 +102,7 @@ Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& t
       .mark = routing.signature(Kind::kDispatch, x, flags, experts.hash + freight.hash()),
       .rank = backend->getRank(),
       .device = x.device()};
-  backend->count_routing();
+  ++backend->routings(options.capacity.has_value());
 
   auto make_room = [&](int64_t rows, int64_t most_tokens, int64_t visited_tokens) {
     routing.make_room(rows, most_tokens, visited_tokens);
@@ -155,6 +155,9 @@ Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& t
                               {x, freight.token_scales(), ids, weights, experts.replicas, sums, freight.rows,
                                freight.row_scales, result.weights, result.offsets, result.counts},
                               std::move(consignment));
+  }
+  if (experts.replicas && !options.async) {
+    Routing::keep_for_stream(*experts.replicas);
   }
   if (experts.held < seats) {
     result.offsets = result.offsets.narrow(0, 0, experts.held);

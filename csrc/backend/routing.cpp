@@ -111,14 +111,18 @@ WorkPtr Routing::run(const char* title, bool async, std::initializer_list<MaybeT
     }
   }
   WorkPtr work = backend_->submit(std::move(call), std::move(body));
-  // The plan may be replayed on another stream than it was made on, and users cannot reach its tensors.
-  if (device.is_cuda() && !async) {
-    const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
-    for (const at::Tensor* tensor : {&tensors_.sent, &tensors_.received}) {
-      cuda.recordDataPtrOnStream(tensor->storage().data_ptr(), cuda.getStream(device));
-    }
+  if (!async) {
+    keep_for_stream(tensors_.sent);
+    keep_for_stream(tensors_.received);
   }
   return work;
+}
+
+void Routing::keep_for_stream(const at::Tensor& tensor) {
+  if (tensor.is_cuda()) {
+    const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+    cuda.recordDataPtrOnStream(tensor.storage().data_ptr(), cuda.getStream(tensor.device()));
+  }
 }
 
 Signature Routing::signature(Kind kind, const at::Tensor& rows, uint8_t flags, uint64_t hash) const {
@@ -132,7 +136,7 @@ Signature Routing::signature(Kind kind, const at::Tensor& rows, uint8_t flags, u
           .elements = static_cast<uint64_t>(rows.size(1)),
           .experts = static_cast<uint16_t>(header_.seats),
           .top_k = static_cast<uint8_t>(header_.top_k),
-          .routing = by_age ? backend_->routings() - number : number};
+          .routing = by_age ? backend_->routings(/*with_capacity=*/true) - number : number};
 }
 
 Routing::Results Routing::combine(const at::Tensor& y, const MaybeTensor& weights, bool needs_grad,

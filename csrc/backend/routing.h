@@ -25,7 +25,7 @@ class Routing {
   // What the header holds.
   struct Header {
     int64_t group;
-    int64_t number;  // among the group's dispatches
+    int64_t number;  // among the group's dispatches with a capacity, or those without
     int64_t flags;   // of a Signature, those that last
     int64_t seats;
     int64_t top_k;
@@ -79,6 +79,8 @@ class Routing {
   void check_weights(const char* argument, const MaybeTensor& weights, at::IntArrayRef sizes) const;
   // `used` must include all that `body` touches.
   WorkPtr run(const char* title, bool async, std::initializer_list<MaybeTensor> used, Body body) const;
+  // For a tensor that users cannot reach, and that may have been made on another stream than the current one.
+  static void keep_for_stream(const at::Tensor& tensor);
 
  private:
   [[nodiscard]] bool is_open() const;

@@ -24,7 +24,7 @@ __device__ __noinline__ void end_in_failure(const Context& context, const Algori
       }
     });
     if constexpr (kCounts<Algorithm>) {
-      job.for_each_count(context, [](int32_t& count) { count = 0; });
+      job.for_each_count(context, [](auto& count) { count = 0; });
     }
   } else if (context.ending == Ending::kHold && threadIdx.x == 0) {
     store_flag(status.holding, 1);

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from crossdock import _native, _operators
+from crossdock._capture import is_capturing
 from crossdock._group import backend_beside
 from crossdock._operators import Dispatched, Experts, ScaleFormat, Tokens, check_num_experts, is_watched
 from crossdock._pending import Pending
@@ -96,6 +97,8 @@ class ExpertParallel:
         check_num_experts(self.num_experts)
         self.group = group
         self._backend = backend_beside(group)
+        # Graphs go on reading these after the placement has changed.
+        self._captured_replicas: set[Tensor] = set()
         self.place(placement)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ExpertParallel":
@@ -122,10 +125,17 @@ class ExpertParallel:
             self._backend.id, ranks, self.num_experts, len(self.local_experts), seats, mark
         )
 
-    def _replicas_on(self, device: torch.device) -> Tensor | None:
-        if self._replicas and device not in self._replicas:
+    def _replicas_beside(self, rows: Tensor) -> Tensor | None:
+        if not self._replicas:
+            return None
+        device = rows.device
+        if device not in self._replicas:
+            if is_capturing(rows):
+                raise RuntimeError("a new placement needs one dispatch outside a CUDA graph before a capture")
             self._replicas[device] = self._replicas[torch.device("cpu")].to(device)
-        return self._replicas.get(device)
+        if is_capturing(rows):
+            self._captured_replicas.add(self._replicas[device])
+        return self._replicas[device]
 
     def max_rows(self, max_tokens: int, top_k: int, *, align: int = 1, per_expert: bool = False) -> int:
         """A capacity that always suffices, if no rank has more tokens and no token names an expert twice."""
@@ -194,7 +204,7 @@ class ExpertParallel:
         room = None if capacity is None else _whole("capacity", capacity)
         inputs = (
             *(rows if scales is None else rows.detach(), weights, _tensor("topk_ids", topk_ids)),
-            *(None if scales is None else scales.detach(), self._replicas_on(rows.device), self._experts),
+            *(None if scales is None else scales.detach(), self._replicas_beside(rows), self._experts),
             *(room, _whole("align", align), bool(per_expert), format, bool(column_major_scales), *needs),
         )
         results, work = _dispatch_by_cheapest_way(inputs, needs[0] or needs[1], async_op)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from crossdock._capture import Vintage
 from crossdock._operators import BLOCK, Dispatched
 
 
@@ -53,15 +54,20 @@ class Routed:
         self.scales = out.scales if form.has_scales else None
         self.stand_in = shaped(out.x) if form.quantized else None
         self._x = None if form.quantized else shaped(out.x)
+        if form.quantized:
+            self._vintage = Vintage(out.data)
         self._routing, self._link, self._form = [out.header, out.sent, out.received], out.link, form
 
     @property
     def x(self) -> Tensor:
         """After quantize=, the rows are made from `data` and `scales` when they are first asked for."""
-        if self._x is None:
-            with torch.enable_grad():
-                self._x = _Dequantize.apply(self.stand_in, self.data, self.scales)
-        return self._x
+        if self._x is not None:
+            return self._x
+        with torch.enable_grad():
+            rows: Tensor = _Dequantize.apply(self.stand_in, self.data, self.scales)
+        if not self._vintage.is_replayed():
+            self._x = rows
+        return rows
 
     @x.setter
     def x(self, rows: Tensor) -> None:

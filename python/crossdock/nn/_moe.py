@@ -9,8 +9,9 @@ from crossdock.nn._shard import Shard, compute_dtype, grouped_product
 class MoE(nn.Module):
     """A top-k router and SwiGLU experts, which are spread over `group`.
 
-    With `max_tokens`, the most that any rank passes at once, it never waits for the GPU and can be captured
-    in a CUDA graph. `replica_group` has the ranks that hold the same experts as this one, if others do.
+    With `max_tokens`, the most that any rank passes at once, it can be captured in a CUDA graph wherever
+    PyTorch's grouped_mm can: in bfloat16, on sm_90 and sm_100. `replica_group` has the ranks that hold the
+    same experts as this one, if others do.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ from torch import Tensor
 from crossdock import _native
 from crossdock._operators import ScaleFormat
 from crossdock.compat.deep_ep._base import WINDOW_BYTES, BufferBase, refuse
-from crossdock.compat.deep_ep._routes import Blocks, RowPerExpert, RowPerRank, Tokens
+from crossdock.compat.deep_ep._routes import Blocks, Derived, RowPerExpert, RowPerRank, Tokens
 from crossdock.compat.deep_ep.utils import EventHandle, EventOverlap
 
 
@@ -62,7 +62,7 @@ class LowLatencyHandle:
     def combine_buffer(self) -> Tensor:
         return self.route.counts.new_empty((*self.shape, self.hidden), dtype=torch.bfloat16)
 
-    @functools.cached_property
+    @Derived
     def _sources(self) -> tuple[Tensor, Tensor]:
         (experts, each), ranks, origins = self.shape, self.route.blocks.ranks, self.route.origins()
         tokens = origins.token.new_zeros(experts * each + 1)

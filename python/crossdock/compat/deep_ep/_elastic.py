@@ -1,6 +1,5 @@
 """DeepEP V2."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from crossdock._operators import worst_case
 from crossdock.compat.deep_ep._base import WINDOW_BYTES, BufferBase, refuse
-from crossdock.compat.deep_ep._routes import Blocks, Origins, RowPerExpert, RowPerRank, Tokens
+from crossdock.compat.deep_ep._routes import Blocks, Derived, Origins, RowPerExpert, RowPerRank, Tokens
 from crossdock.compat.deep_ep.utils import EventHandle, EventOverlap
 
 # Callers pass these back as tuning arguments, which are not used.
@@ -42,26 +41,26 @@ class EPHandle:
         """Tokens have no slots in a buffer here."""
         return self.topk_idx.new_empty(0, dtype=torch.int32)
 
-    @functools.cached_property
+    @Derived
     def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
         self.route.await_plan()
         return self.route.expert_counts()
 
-    @functools.cached_property
+    @Derived
     def num_recv_tokens_per_expert_list(self) -> list[int]:
         if not self.is_exact:
             return []
         counts = self.counts_on_host or self.num_unaligned_recv_tokens_per_expert.tolist()
         return [count + -count % self.expert_alignment for count in counts]
 
-    @functools.cached_property
+    @Derived
     def psum_num_recv_tokens_per_expert(self) -> Tensor:
         counts, align = self.num_unaligned_recv_tokens_per_expert, self.expert_alignment
         if self.do_expand:
             return self.route.offsets if align == 1 else self.route.offsets - -counts % align
         return (counts + -counts % align).cumsum(0, dtype=torch.int32)
 
-    @functools.cached_property
+    @Derived
     def _origins(self) -> Origins:
         return self.route.origins()
 
@@ -69,13 +68,13 @@ class EPHandle:
     def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
         return self._origins.arrivals_by_rank
 
-    @functools.cached_property
+    @Derived
     def num_recv_tokens(self) -> int:
         if self.is_exact:
             return int(self._origins.arrivals_by_rank[-1])
         return self.route.blocks.ranks * self.num_max_tokens_per_rank
 
-    @functools.cached_property
+    @Derived
     def recv_src_metadata(self) -> Tensor:
         """Per token received: its number among all ranks', its rank, and each slot's expanded row."""
         origins = self._origins
@@ -111,6 +110,7 @@ class ElasticBuffer(BufferBase):
     ) -> None:
         refuse(**{"allow_multiple_reduction=False": not allow_multiple_reduction}, **others)
         super().__init__(group, explicitly_destroy)
+        self._device = torch.device("cpu")  # of the last dispatch, so that ranks agree where a barrier meets
         self.num_bytes, self.num_max_tokens_per_rank = num_bytes or WINDOW_BYTES, num_max_tokens_per_rank
         self.deterministic, self.allow_hybrid_mode = deterministic, allow_hybrid_mode
         self.allow_multiple_reduction, self.prefer_overlap_with_compute = True, prefer_overlap_with_compute
@@ -142,9 +142,10 @@ class ElasticBuffer(BufferBase):
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
-        nothing = torch.empty(0, device="cuda" if torch.cuda.is_initialized() else "cpu")
+        if self._device.type == "cpu" and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
         with self._lock:
-            self._backend.allreduce([nothing], dist.AllreduceOptions()).wait()
+            self._backend.allreduce([torch.empty(0, device=self._device)], dist.AllreduceOptions()).wait()
         if with_cpu_sync:
             self._backend.check()
 
@@ -221,6 +222,7 @@ class ElasticBuffer(BufferBase):
         inputs = x, ids, topk_weights, cumulative_local_expert_recv_stats, handle and handle.route
         results, event = self._launch(work, inputs, previous_event, async_with_compute_stream)
         rows, row_ids, weights, route, kept_ids, counts = results
+        self._device = ids.device
         handle = handle or EPHandle(route, kept_ids, align, limit, num_sms or NOMINAL_SMS, is_exact, counts)
         return rows, row_ids, weights, handle, event
 

@@ -1,15 +1,18 @@
 """DeepEP's layouts, as routings of Crossdock's. Only ids, weights and scales are touched here."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
 from crossdock import _native
+from crossdock._capture import Vintage
 from crossdock._operators import Experts, ScaleFormat, Tokens, check_num_experts, start_dispatch
 from crossdock.compat.deep_ep.utils import EventHandle
+
+Value = TypeVar("Value")
 
 
 def _split(x: Tokens) -> tuple[Tensor, Tensor | None]:
@@ -86,9 +89,10 @@ class Route:
         self.counts: Tensor = results[4]
         self.routing: list[Tensor] = list(results[5:8])
         self.tensors = [self.offsets, self.counts, *self.routing]
+        self.vintage = Vintage(self.counts)
 
     def await_plan(self) -> None:
-        if self.made is not None:
+        if self.made is not None and not self.vintage.is_replayed():
             self.made.current_stream_wait()
 
     def origins(self) -> Origins:
@@ -118,6 +122,16 @@ class Route:
             [] if bias is None else [bias] if isinstance(bias, Tensor) else [b for b in bias if b is not None]
         )
         return _native.sum(self.routing, y, weights, _float32(values), biases, out)[:2]
+
+
+class Derived(functools.cached_property[Value]):
+    """A handle's property that follows from its route. It is kept, unless replays would leave it stale."""
+
+    def __get__(self, handle: Any, owner: Any = None) -> Value:  # type: ignore[override]
+        if handle is not None and handle.route.vintage.is_replayed():
+            return self.func(handle)
+        kept: Value = super().__get__(handle, owner)
+        return kept
 
 
 class RowPerExpert(Route):
