@@ -1,5 +1,6 @@
 """Whole training steps, and the making of a group."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from crossdock.bench.collectives import Groups
 from crossdock.bench.report import Report, Row
-from crossdock.bench.timing import holds_everywhere, microseconds, ranks_per_gpu, slowest_seconds
+from crossdock.bench.timing import RUNS, holds_everywhere, microseconds, ranks_per_gpu, slowest_seconds
 
 LAYERS = 8
 # Few tokens, so that the collectives are much of a step.
@@ -72,26 +73,33 @@ def time_step(report: Report, groups: Groups, device: torch.device, operation: s
     report.add(row)
 
 
-def time_start_up(report: Report, groups: Groups, device: torch.device) -> None:
-    """From new_group to the first result, once, with each library already loaded."""
-    row, tensor = Row("start_up"), torch.zeros(1, device=device)
+def _start_group(backend: str, device: torch.device) -> tuple[float, int]:
+    """The seconds from new_group to the first result, and the bytes of GPU memory taken."""
+    tensor = torch.zeros(1, device=device)
+    made: list[Any] = []
+
+    def start() -> None:
+        made.append(dist.new_group(backend=backend))
+        dist.all_reduce(tensor, group=made[0])
 
     def free_bytes() -> int:
         dist.barrier()
         return torch.cuda.mem_get_info()[0] if device.type == "cuda" else 0
 
+    before = free_bytes()
+    seconds = slowest_seconds(start, 1, device)
+    taken = before - free_bytes()
+    dist.barrier()
+    dist.destroy_process_group(made[0])
+    return seconds, taken
+
+
+def time_start_up(report: Report, groups: Groups, device: torch.device) -> None:
+    """Each library is already loaded."""
+    row = Row("start_up")
     for name in groups:
-        made: list[Any] = []
-
-        def start(backend: str = name.lower(), made: list[Any] = made) -> None:
-            made.append(dist.new_group(backend=backend))
-            dist.all_reduce(tensor, group=made[0])
-
-        before = free_bytes()
-        row.microseconds[name] = 1e6 * slowest_seconds(start, 1, device)
-        taken = before - free_bytes()
-        dist.barrier()
-        dist.destroy_process_group(made[0])
+        seconds, taken = zip(*(_start_group(name.lower(), device) for _ in range(RUNS)), strict=True)
+        row.microseconds[name] = 1e6 * statistics.median(seconds)
         if device.type == "cuda":
-            report.note(f"{name} takes {taken / ranks_per_gpu() / 2**20:.0f} MiB of GPU memory a rank.")
+            report.note(f"{name} takes {max(taken) / ranks_per_gpu() / 2**20:.0f} MiB of GPU memory a rank.")
     report.add(row)
