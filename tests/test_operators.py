@@ -1,12 +1,15 @@
 """Dispatch and combine under PyTorch's compiler, checkpoints and modes, and beside other work."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import crossdock
 import pytest
 import torch
 import torch.distributed as dist
+from crossdock import _native
 from crossdock.compat import deep_ep
 from reference import Case, assert_equal, check_layer, values
 from test_expert_parallel import BASE
@@ -49,6 +52,33 @@ def with_gradients(function, x, ids, weights):
     return [out.detach(), *torch.autograd.grad(out.sum(), (x, weights))]
 
 
+@contextmanager
+def comparable_results():
+    """opcheck compares whole results of two calls. This evens out unused rows and a routing's number."""
+
+    def evened(function, header=None):
+        def call(*arguments):
+            results = function(*arguments)
+            for result in results:
+                if isinstance(result, torch.Tensor) and result.dtype == torch.float32:
+                    result.nan_to_num_()
+            if header is not None:
+                results[header][1] = 0
+            return results
+
+        return call
+
+    # New tensors then hold NaN, or the largest integer.
+    torch.use_deterministic_algorithms(True)
+    try:
+        with patch.multiple(
+            _native, dispatch=evened(_native.dispatch, 5), combine_backward=evened(_native.combine_backward)
+        ):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def checking(me, options):
     inputs = inputs_of(me)
     with Recording() as recording:
@@ -64,12 +94,11 @@ def checking(me, options):
             else each
             for each in arguments
         ]
-        # The fourth check compares whole results, in which a routing's number and unused rows would differ.
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-        checks += ["test_aot_dispatch_dynamic"] * (
-            name != "crossdock::dispatch" and "capacity" not in options
-        )
-        torch.library.opcheck(operator, arguments, test_utils=checks)
+        # The fourth sums every result, and PyTorch cannot sum FP8.
+        checks += ["test_aot_dispatch_dynamic"] * (name != "crossdock::dispatch" or "quantize" not in options)
+        with comparable_results():
+            torch.library.opcheck(operator, arguments, test_utils=checks)
 
 
 @pytest.mark.parametrize("form", FORMS)

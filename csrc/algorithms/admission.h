@@ -54,7 +54,6 @@ CROSSDOCK_SHARED_COLD inline bool refuse(const Context& context, uint64_t sequen
       summary.capacity = Occupancy::capacity(word);
     }
   }
-  summary.most_tokens = 0;
   Status& status = *ex.context.status;
   if (load_flag(status.refused) == 0) {
     status.refusal = summary;
@@ -79,10 +78,8 @@ CROSSDOCK_SHARED bool admit(Executor& ex, const Counting::Arguments& route) {
   for_lanes(ex, ex.ranks(),
             [&](int peer) { sound = sound && Occupancy::fits(load_word(Occupancy::from(ex, peer))); });
   if (!ex.all(sound)) {
-    for_lanes(ex, route.plan.placement.count(ex.rank()), [&](int expert) {
-      route.offsets[expert] = route.counts[expert] = 0;
-      ledger.gaps[expert] = {};
-    });
+    for_lanes(ex, route.plan.placement.count(ex.rank()),
+              [&](int expert) { route.offsets[expert] = route.counts[expert] = 0; });
     for_lanes(ex, ex.ranks() + 1, [&](int owner) { ledger.first_entries[owner] = 0; });
     if (!ex.all(ex.lane() != 0 || refuse(ex.context, ex.sequence, *ledger.summary))) {
       return false;

@@ -39,21 +39,26 @@ class Counting {
   CROSSDOCK_SHARED static void for_each_result(const Context& /*context*/, Visit /*visit*/) {}
 
  protected:
-  explicit Counting(const Arguments& arguments) : a_(arguments) {}
+  explicit Counting(const Arguments& arguments)
+      : a_(arguments), tally_words_(Tally::kCounts + a_.plan.placement.count(0)) {}
 
   [[nodiscard]] constexpr int blocks() const { return a_.prefixes.blocks; }
   [[nodiscard]] constexpr uint32_t tally_bytes() const {
-    return sizeof(Tally) + (a_.plan.placement.count(0) * sizeof(uint32_t));
+    return sizeof(Tally) + (tally_words_.value() * sizeof(uint32_t));
   }
 
-  // What one rank tells another. The counts of the reader's experts follow it.
+  // What one rank tells another. Its words are the number of tokens, the number of entries, and the count of
+  // each of the reader's experts.
   struct Tally {
-    int64_t bad_id;
-    int32_t bad_position;  // or -1
-    uint32_t tokens;
-    uint32_t entries;
+    static constexpr int kTokens = 0;
+    static constexpr int kEntries = 1;
+    static constexpr int kCounts = 2;
+    static constexpr uint32_t kSpoiled = 1U << 31;  // in the number of tokens: there is a bad id
 
-    CROSSDOCK_SHARED uint32_t* counts() { return reinterpret_cast<uint32_t*>(this + 1); }
+    int64_t bad_id;
+    int32_t bad_position;
+
+    CROSSDOCK_SHARED uint32_t* words() { return reinterpret_cast<uint32_t*>(this + 1); }
   };
 
   static constexpr uint32_t kDraftBytes = Batch::kLinks * sizeof(Choice);
@@ -104,7 +109,7 @@ class Counting {
     for_lanes(ex, plan.keys(), [&](int key) { totals[key] = counters[key]; });
     ex.sync();
     if (ex.lane() == 0) {
-      add_ordered(ex.context.progress->blocks_counted, 1);
+      add_ordered(ex.context.progress->route_tasks_done, 1);
     }
   }
 
@@ -192,7 +197,7 @@ class Counting {
   template <class Executor>
   CROSSDOCK_SHARED bool await_blocks(Executor& ex) const {
     return await_all(ex, {ex.rank(), 1}, [&](int) {
-      return load_flag(ex.context.progress->blocks_counted) >= static_cast<uint32_t>(blocks());
+      return load_flag(ex.context.progress->route_tasks_done) >= static_cast<uint32_t>(blocks());
     });
   }
 
@@ -201,13 +206,13 @@ class Counting {
     const Placement& placement = a_.plan.placement;
     const int experts = placement.count(peer);
     auto* tally = reinterpret_cast<Tally*>(slot);
-    for_lanes(ex, experts + 1, [&](int i) {
-      uint32_t& total = i < experts ? tally->counts()[i] : tally->entries;
-      total = scan_blocks(i < experts ? placement.first(peer) + i : placement.experts + peer);
+    for_lanes(ex, placement.count(0) + 1, [&](int i) {
+      const int key = i == 0 ? placement.experts + peer : placement.first(peer) + i - 1;
+      tally->words()[Tally::kEntries + i] = i <= experts ? scan_blocks(key) : 0;
     });
     if (ex.lane() == ex.width() - 1) {
       const auto bad_position = static_cast<int32_t>(~load_word(ex.context.progress->first_bad_id));
-      tally->tokens = a_.plan.tokens;
+      tally->words()[Tally::kTokens] = a_.plan.tokens | (bad_position >= 0 ? Tally::kSpoiled : 0);
       tally->bad_position = bad_position;
       tally->bad_id = bad_position >= 0 ? id_at(bad_position) : 0;
     }
@@ -217,22 +222,15 @@ class Counting {
   template <class Executor, class SlotOf>
   CROSSDOCK_SHARED void place(Executor& ex, SlotOf slot_of) const {
     auto tally_of = [&](int owner) { return reinterpret_cast<Tally*>(slot_of(owner)); };
-    // Scratch holds each owner's tokens, and then its counts and entries.
     const int experts = a_.plan.placement.count(ex.rank());
-    const int pitch = experts + 1;
-    auto* tokens = reinterpret_cast<uint32_t*>(ex.scratch());
-    uint32_t* table = tokens + ex.ranks();
+    const auto pitch = static_cast<int>(tally_words_.value());
+    auto* words = reinterpret_cast<uint32_t*>(ex.scratch());
+    const uint32_t* table = words + Tally::kCounts;
     auto* lane_totals = reinterpret_cast<uint32_t*>(ex.batch().index.data());
     static_assert((kMaxExperts + (3 * kMaxRanks)) * sizeof(uint32_t) <= kScratchBytes);
-    for_lanes(ex, ex.ranks() * pitch, [&](int i) {
-      Tally& tally = *tally_of(i / pitch);
-      if (i % pitch < experts) {
-        table[i] = tally.counts()[i % pitch];
-      } else {
-        table[i] = tally.entries;
-        tokens[i / pitch] = tally.bad_position < 0 ? tally.tokens : kSpoiled;
-      }
-    });
+    for_lanes_loading(
+        ex, ex.ranks() * pitch, [&](int i) { return tally_of(i / tally_words_)->words()[i % tally_words_]; },
+        [&](int i, uint32_t word) { words[i] = word; });
     ex.sync();
 
     // Each lane takes a run of experts.
@@ -259,35 +257,33 @@ class Counting {
     }
     for (int expert = begin; expert < end; ++expert) {
       rows = seat(expert, a_.seating.apart ? static_cast<uint32_t>(expert) * a_.seating.capacity : rows,
-                  table, pitch);
+                  table, experts);
     }
     if (ex.lane() == ex.width() - 1) {
-      RouteSummary summary = summarise(ex.ranks(), tokens, table, pitch);
+      RouteSummary summary = summarise(ex.ranks(), words, experts);
       if (summary.bad_rank >= 0) {
         const Tally& tally = *tally_of(summary.bad_rank);
         summary.bad_token = tally.bad_position / a_.plan.per_token;
         summary.bad_slot = tally.bad_position % a_.plan.per_token;
         summary.bad_id = tally.bad_id;
       }
-      publish(*ex.context.status, summary, a_.seating.apart ? lane_fullest : lane_totals, ex.width());
+      publish(*ex.context.status, summary, a_.seating.apart ? lane_fullest : lane_totals,
+              lesser(experts, ex.width()));
     }
   }
 
  private:
-  // In place of the number of tokens, for an owner with a bad id.
-  static constexpr uint32_t kSpoiled = UINT32_MAX;
-
   [[nodiscard]] constexpr uint32_t padded(uint32_t rows) const {
     const Divisor& align = a_.seating.align;
     return (rows + align.value() - 1) / align * align.value();
   }
 
   // Returns the row after the expert's last, and its padding.
-  CROSSDOCK_SHARED uint32_t seat(int expert, uint32_t first_row, const uint32_t* table, int pitch) const {
+  CROSSDOCK_SHARED uint32_t seat(int expert, uint32_t first_row, const uint32_t* table, int experts) const {
     uint32_t row = first_row;
     for (int owner = 0; owner < a_.plan.placement.ranks; ++owner) {
-      a_.prefixes.before_owner[(owner * pitch) + expert] = row;
-      row += table[(owner * pitch) + expert];
+      a_.prefixes.before_owner[(owner * (experts + 1)) + expert] = row;
+      row += table[(owner * tally_words_.value()) + expert];
     }
     const uint32_t end = first_row + padded(row - first_row);
     a_.offsets[expert] = static_cast<int32_t>(end);
@@ -298,21 +294,23 @@ class Counting {
     return end;
   }
 
-  CROSSDOCK_SHARED RouteSummary summarise(int ranks, const uint32_t* tokens, const uint32_t* table,
-                                          int pitch) const {
+  CROSSDOCK_SHARED RouteSummary summarise(int ranks, const uint32_t* words, int experts) const {
     RouteSummary summary{.experts = a_.id_count};
-    for (int owner = 0; owner < ranks; ++owner) {
-      const int entries = (owner * pitch) + pitch - 1;
-      a_.prefixes.before_owner[entries] = static_cast<uint32_t>(summary.rows);
-      summary.rows += table[entries];
+    CROSSDOCK_NO_UNROLL
+    for (int owner = 0; owner < ranks; ++owner, words += tally_words_.value()) {
+      a_.prefixes.before_owner[(owner * (experts + 1)) + experts] = static_cast<uint32_t>(summary.rows);
       if (a_.plan.is_open()) {
-        a_.plan.ledger.first_entries[owner] = a_.prefixes.before_owner[entries];
-        a_.plan.ledger.first_entries[owner + 1] = static_cast<uint32_t>(summary.rows);
+        a_.plan.ledger.first_entries[owner] = static_cast<uint32_t>(summary.rows);
       }
-      summary.most_tokens = greater(summary.most_tokens, static_cast<int32_t>(tokens[owner]));
-      if (tokens[owner] == kSpoiled && summary.bad_rank < 0) {
+      summary.rows += words[Tally::kEntries];
+      const uint32_t tokens = words[Tally::kTokens];
+      summary.most_tokens = greater(summary.most_tokens, static_cast<int32_t>(tokens % Tally::kSpoiled));
+      if (tokens >= Tally::kSpoiled && summary.bad_rank < 0) {
         summary.bad_rank = owner;
       }
+    }
+    if (a_.plan.is_open()) {
+      a_.plan.ledger.first_entries[ranks] = static_cast<uint32_t>(summary.rows);
     }
     return summary;
   }
@@ -335,6 +333,7 @@ class Counting {
   }
 
   Arguments a_;
+  Divisor tally_words_;
 };
 
 }  // namespace crossdock

@@ -45,11 +45,11 @@ class Dispatch : public Spreading {
     if (publishes) {
       publish<kOpen>(ex, chunk, slot);
     } else {
-      if (!kScaled && labelled_) {
+      if (!kScaled && labelled_ && !reach.refused) {
         learn_rows</*kFar=*/false, kOpen>(ex, chunk, owner,
                                           [&](int i) { return chunks_.notes_in<Label>(slot)[i]; });
       }
-      spread<kScaled, kOpen>(ex, chunk);
+      spread<kScaled, kOpen>(ex, chunk, [&](int token) { return chunks_.scales_in(slot, token); });
     }
     turn.end(ex);
     return true;
@@ -76,6 +76,7 @@ class Dispatch : public Spreading {
     });
     load_tokens<kOpen>(
         ex, chunk, tokens, [&](int token) { return chunks_.row_in(slot, token); },
+        [&](int token) { return chunks_.scales_in(slot, token); },
         [&](std::byte* to, const std::byte* from, uint32_t bytes) {
           ex.copy(to, from, bytes, {Place::kTensor, Place::kRing});
         });

@@ -118,6 +118,32 @@ CROSSDOCK_SHARED void for_lanes(Executor& ex, int count, Visit visit) {
   }
 }
 
+// As for_lanes, with `use(i, load(i))`. A lane starts several loads at once, so that they share a trip to
+// memory.
+template <class Executor, class Load, class Use>
+CROSSDOCK_SHARED void for_lanes_loading(Executor& ex, int count, Load load, Use use) {
+  constexpr int kInFlight = 5;
+  CROSSDOCK_NO_UNROLL
+  for (int i = ex.lane(); i < count;) {
+    std::array<decltype(load(0)), kInFlight> loaded{};
+    CROSSDOCK_UNROLL
+    for (int j = 0; j < kInFlight; ++j) {
+      if (i + (j * ex.width()) < count) {
+        loaded[j] = load(i + (j * ex.width()));
+      }
+    }
+    // Shifting keeps them in registers, with one copy of `use`.
+    CROSSDOCK_NO_UNROLL
+    for (int j = 0; j < kInFlight && i < count; ++j, i += ex.width()) {
+      use(i, loaded[0]);
+      CROSSDOCK_UNROLL
+      for (int k = 1; k < kInFlight; ++k) {
+        loaded[k - 1] = loaded[k];
+      }
+    }
+  }
+}
+
 template <class Executor>
 CROSSDOCK_SHARED void count_sent(Executor& ex, uint64_t bytes) {
   ex.peer_bytes_sent += ex.lane() == 0 ? bytes : 0;

@@ -48,6 +48,11 @@ class FarDispatch : public Spreading, public Far {
     return relay_.release_host(ex, task.chunk, host, reach.chunks);
   }
 
+  // A parcel has each row's scales with it, so that one mask picks both.
+  static constexpr std::byte* scales_after(std::byte* row, const RowChunk& chunk) {
+    return row + round_up(chunk.bytes, kVectorBytes);
+  }
+
   // The chunk as its parcel has it.
   template <bool kOpen>
   [[nodiscard]] constexpr RowChunk in_parcel(RowChunk chunk) const {
@@ -78,6 +83,7 @@ class FarDispatch : public Spreading, public Far {
     });
     load_tokens<kOpen>(
         ex, chunk, tokens, [&](int token) { return parcel.row(token); },
+        [&](int token) { return scales_after(parcel.row(token), chunk); },
         [&](std::byte* to, const std::byte* from, uint32_t bytes) {
           copy_in_steps(ex, to, from, bytes, {Place::kTensor, Place::kRing});
         });
@@ -116,7 +122,8 @@ class FarDispatch : public Spreading, public Far {
       }
       for_lanes(ex, from_neighbour ? part.tokens : 0,
                 [&](int token) { ex.peer_bytes_sent += ex.batch().count[token] > 0 ? part.bytes : 0; });
-      spread<kScaled, kOpen>(ex, part);
+      spread<kScaled, kOpen>(ex, part,
+                             [&](int token) { return scales_after(parcel.row(first + token), part); });
     }
   }
 

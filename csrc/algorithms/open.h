@@ -23,25 +23,44 @@ class Open : public Pass, public OpenJob {
   // Only a guess, for the size of a launch.
   [[nodiscard]] constexpr uint32_t tasks() const { return guess_; }
 
-  // Runs tasks from `ticket` on, and leaves there the first that is none. The job has `end` of them, of which
-  // this pass's begin at `first`.
+  // Runs tasks from `ticket` on, and leaves there the first that is none. The job has `end` of them.
   template <class Executor>
-  CROSSDOCK_SHARED bool run_all(Executor& ex, uint32_t& ticket, uint32_t& end, uint32_t first = 0) const {
+  CROSSDOCK_SHARED bool run_all(Executor& ex, uint32_t& ticket, uint32_t& end) const {
+    const Reach reach = recorded_reach();
+    end = this->pipeline_.open_tickets(reach.chunks);
+    if (!move_rows(ex, ticket, 0, end, reach)) {
+      return false;
+    }
+    do_chores(ex, ticket, end, reach);
+    return true;
+  }
+
+ protected:
+  [[nodiscard]] CROSSDOCK_SHARED Reach recorded_reach() const {
     const RouteSummary& summary = *this->a_.plan.ledger.summary;
-    const bool refused = summary.is_refused();
-    const Reach reach = this->chunks_.reach(summary.most_tokens);
-    const uint32_t first_chore = first + this->pipeline_.open_tickets(reach.chunks);
-    end = first_chore + this->chores(ex.rank(), refused);
-    for (; ticket < first_chore; ticket = ex.claim()) {
+    return this->chunks_.reach(summary.is_refused() ? 0 : summary.most_tokens, summary.is_refused());
+  }
+
+  // The pass's tickets begin at `first`. This runs those below `end`.
+  template <class Executor>
+  CROSSDOCK_SHARED bool move_rows(Executor& ex, uint32_t& ticket, uint32_t first, uint32_t end,
+                                  Reach reach) const {
+    for (; ticket < end; ticket = ex.claim()) {
       const Task task = this->pipeline_.open_task(ticket - first, reach.chunks);
       if (task.chunk < reach.chunks && !this->template perform<kScaled, /*kOpen=*/true>(ex, task, reach)) {
         return false;
       }
     }
-    for (; ticket < end; ticket = ex.claim()) {
-      this->do_chore(ex, ticket - first_chore);
-    }
     return true;
+  }
+
+  // Their tickets begin at `end`, which this moves past them.
+  template <class Executor>
+  CROSSDOCK_SHARED void do_chores(Executor& ex, uint32_t& ticket, uint32_t& end, Reach reach) const {
+    const uint32_t first = end;
+    for (end += this->chores(ex.rank(), reach.refused); ticket < end; ticket = ex.claim()) {
+      this->do_chore(ex, ticket - first);
+    }
   }
 
  private:
@@ -55,34 +74,46 @@ class Open : public Pass, public OpenJob {
 };
 
 // An open dispatch that may begin with its route, so that one launch does both.
+//
+// On one host the two overlap. A rank publishes its first chunks as soon as it has counted, and rows move
+// while the ranks tell each other whether they fit. A rank whose rows do not fit only returns the credits.
 template <class Router, class Pass>
 class Routed : public Open<Pass> {
  public:
   // `route` is null if that has run already.
   Routed(const Geometry& geometry, const Spreading::Arguments& arguments, const Counting::Arguments* route)
-      : Open<Pass>(geometry, arguments),
-        router_(geometry, route != nullptr ? *route : Counting::Arguments{arguments.plan}),
-        route_tasks_(route != nullptr ? router_.tasks() : 0) {}
+      : Routed(geometry, arguments,
+               Router(geometry, route != nullptr ? *route : Counting::Arguments{arguments.plan}),
+               route != nullptr) {}
 
   [[nodiscard]] constexpr uint32_t tasks() const { return route_tasks_ + Open<Pass>::tasks(); }
 
   template <class Executor>
   CROSSDOCK_SHARED bool run_all(Executor& ex, uint32_t& ticket, uint32_t& end) const {
-    uint32_t& done = ex.context.progress->blocks_counted;
     for (; ticket < route_tasks_; ticket = ex.claim()) {
-      if (!router_.run(ex, ticket) ||
-          (ticket + 1 == route_tasks_ && !admit<kIsFar<Router>>(ex, router_.arguments()))) {
+      if (!route(ex, ticket)) {
         return false;
       }
-      ex.sync();
-      // The tasks that count a block have counted themselves.
-      if (ex.lane() == 0 && static_cast<int>(ticket) >= router_.arguments().prefixes.blocks) {
-        add_ordered(done, 1);
+    }
+    // The head, and then the rest, with one copy of the code.
+    Reach reach{INT32_MAX, own_chunks_};
+    end = route_tasks_ + this->pipeline_.head_tickets(own_chunks_);
+    CROSSDOCK_NO_UNROLL
+    for (bool placed = false; !placed;) {
+      placed = ticket >= end;
+      if (!await_route(ex, placed)) {
+        return false;
+      }
+      if (placed) {
+        reach = kOverlaps && route_tasks_ > 0 ? own_reach() : this->recorded_reach();
+        end = route_tasks_ + this->pipeline_.open_tickets(reach.chunks);
+      }
+      if (!this->move_rows(ex, ticket, route_tasks_, end, reach)) {
+        return false;
       }
     }
-    return await_all(ex, {ex.rank(), route_tasks_ > 0 ? 1 : 0},
-                     [&](int /*self*/) { return load_flag(done) == route_tasks_; }) &&
-           Open<Pass>::run_all(ex, ticket, end, route_tasks_);
+    this->do_chores(ex, ticket, end, reach);
+    return true;
   }
 
   // What a failed launch zeroes, so that no later kernel takes garbage for a number of rows.
@@ -99,8 +130,57 @@ class Routed : public Open<Pass> {
   }
 
  private:
+  // Across hosts the tallies may take most of a window, so they share their slots with the rows.
+  static constexpr bool kOverlaps = !kIsFar<Router>;
+  // What the last task of a route adds to the count of those that have ended.
+  static constexpr uint32_t kPlaced = 1 << 16;
+
+  Routed(const Geometry& geometry, const Spreading::Arguments& arguments, const Router& router, bool routes)
+      : Open<Pass>(beside(geometry, router), arguments),
+        router_(router),
+        route_tasks_(routes ? router.tasks() : 0),
+        own_chunks_(kOverlaps && routes ? this->chunks_.reach(arguments.plan.tokens).chunks : 0) {}
+
+  static Geometry beside(Geometry geometry, const Router& router) {
+    if constexpr (kOverlaps) {
+      geometry.layout.reserve(router.window_bytes());
+    }
+    return geometry;
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED bool route(Executor& ex, uint32_t ticket) const {
+    const bool places = ticket + 1 == route_tasks_;
+    auto admitted = [&] { return !places || admit<kIsFar<Router>>(ex, router_.arguments()); };
+    if (!router_.run(ex, ticket) || (!kOverlaps && !admitted())) {
+      return false;
+    }
+    ex.sync();
+    // The tasks that count a block have counted themselves.
+    if (ex.lane() == 0 && static_cast<int>(ticket) >= router_.arguments().prefixes.blocks) {
+      add_ordered(ex.context.progress->route_tasks_done, places ? kPlaced : 1);
+    }
+    return !kOverlaps || admitted();
+  }
+
+  // Waits for all of its tasks, or for all but the one that places.
+  template <class Executor>
+  CROSSDOCK_SHARED bool await_route(Executor& ex, bool placed) const {
+    return await_all(ex, {ex.rank(), route_tasks_ > 0 ? 1 : 0}, [&](int /*self*/) {
+      const uint32_t done = load_flag(ex.context.progress->route_tasks_done);
+      return done % kPlaced == route_tasks_ - 1 && (!placed || done >= kPlaced);
+    });
+  }
+
+  // Before the ranks have told each other whether their rows fit.
+  [[nodiscard]] CROSSDOCK_SHARED Reach own_reach() const {
+    const RouteSummary& summary = *this->a_.plan.ledger.summary;
+    return this->chunks_.reach(summary.most_tokens, summary.rows > router_.arguments().seating.capacity);
+  }
+
   Router router_;
   uint32_t route_tasks_;
+  uint32_t own_chunks_;  // that can be published before the other ranks' counts are known
 };
 
 }  // namespace crossdock

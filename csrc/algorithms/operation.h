@@ -70,7 +70,7 @@ struct Progress {
   uint32_t failed;
   uint32_t parties_done;
   uint32_t credits_owed;  // of a way
-  uint32_t blocks_counted;
+  uint32_t route_tasks_done;
   uint32_t first_bad_id;  // as the complement of its position, so that zero means none
 };
 

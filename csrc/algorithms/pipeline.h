@@ -47,7 +47,8 @@ class Pipeline {
       throw std::invalid_argument("this operation is too large; raise CROSSDOCK_WINDOW_SIZE");
     }
     tasks_ = static_cast<uint32_t>(tasks);
-    step_width_ = Divisor(std::reduce(widths.begin(), widths.end()));
+    open_widths_ = {Divisor(greater(widths.front(), 1)), Divisor(std::reduce(widths.begin(), widths.end())),
+                    Divisor(greater(widths.back(), 1))};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return tasks_; }
@@ -77,18 +78,28 @@ class Pipeline {
     return task;
   }
 
-  // Where only the device knows the number of chunks, every step has tickets for all stages. Those that
-  // fall before the first chunk or after the last name a chunk that is not below `chunks`.
+  // Where only the device knows the number of chunks, tickets come in three runs: the head, which has only
+  // the first stage and is numbered alike for any number of chunks; a body with all stages; and a tail with
+  // only the last. With more than two stages, some name a chunk that is not below `chunks`.
+  [[nodiscard]] constexpr uint32_t head_tickets(uint32_t chunks) const {
+    return lesser(lag_, chunks) * widths_.front();
+  }
+
   [[nodiscard]] constexpr uint32_t open_tickets(uint32_t chunks) const {
-    return (chunks + ((kStages - 1) * lesser(lag_, chunks))) * step_width_.value();
+    return first_of_tail(chunks) + (lesser(lag_, chunks) * widths_.back());
   }
 
   [[nodiscard]] CROSSDOCK_SHARED Task open_task(uint32_t ticket, uint32_t chunks) const {
-    Task task{0, ticket / step_width_, static_cast<int>(ticket % step_width_)};
+    const uint32_t lag = lesser(lag_, chunks);
+    const bool in_tail = ticket >= first_of_tail(chunks);
+    const int run = in_tail ? 2 : (ticket >= head_tickets(chunks) ? 1 : 0);
+    ticket -= in_tail ? first_of_tail(chunks) : run * head_tickets(chunks);
+    Task task{in_tail ? kStages - 1 : 0, (in_tail ? chunks - lag : run * lag) + (ticket / open_widths_[run]),
+              static_cast<int>(ticket % open_widths_[run])};
     CROSSDOCK_UNROLL
     for (int stage = 0; stage + 1 < kStages; ++stage) {
       if (const auto width = static_cast<int>(widths_[stage]); task.stage == stage && task.index >= width) {
-        task = {stage + 1, task.chunk - lesser(lag_, chunks), task.index - width};
+        task = {stage + 1, task.chunk - lag, task.index - width};
       }
     }
     return task;
@@ -103,12 +114,17 @@ class Pipeline {
   };
   static constexpr int kRuns = (2 * kStages) - 1;
 
+  [[nodiscard]] constexpr uint32_t first_of_tail(uint32_t chunks) const {
+    const uint32_t lag = lesser(lag_, chunks);
+    return head_tickets(chunks) + ((chunks + ((kStages - 2) * lag) - lag) * open_widths_[1].value());
+  }
+
   Widths widths_{};
   uint32_t chunks_ = 0;
   uint32_t lag_ = 0;
   uint32_t tasks_ = 0;
   std::array<Run, kRuns> runs_{};
-  Divisor step_width_;
+  std::array<Divisor, 3> open_widths_{};
 };
 
 }  // namespace crossdock

@@ -97,7 +97,9 @@ struct Prefixes {
   uint32_t* before_owner;  // [ranks][local experts + 1]: each expert's first row, then the first entry
 
   static constexpr Prefixes shaped_for(const Plan& plan, int executors) {
-    const int unit = Batch::kLinks / plan.top_k;
+    // A team counts this many slots in one round.
+    constexpr int kLeastSlots = kMaxTopK;
+    const int unit = kLeastSlots / plan.top_k;
     const int most_blocks = lesser(executors, 64);
     const int block_tokens = round_up(greater(ceil_div(plan.tokens, most_blocks), 1), unit);
     return {Divisor(block_tokens), ceil_div(plan.tokens, block_tokens), nullptr, nullptr};

@@ -17,6 +17,7 @@ class Route : public Counting {
         inboxes_(geometry.layout.payload(), round_up(tally_bytes(), Layout::kLine), 1) {}
 
   [[nodiscard]] constexpr uint32_t tasks() const { return blocks() + ranks_ + 1; }
+  [[nodiscard]] constexpr uint32_t window_bytes() const { return ranks_ * inboxes_.slot_bytes; }
 
   template <class Executor>
   CROSSDOCK_SHARED bool run(Executor& ex, uint32_t ticket) const {

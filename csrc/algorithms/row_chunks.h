@@ -22,6 +22,7 @@ struct RowChunk {
 struct Reach {
   int tokens;  // of the rank that has most
   uint32_t chunks;
+  bool refused = false;  // there are no rows
 };
 
 // What each token of an open pass may have besides.
@@ -31,8 +32,7 @@ struct Extras {
 };
 
 // Cuts a batch into chunks that fit a slot: several narrow rows, or a piece of a very wide one.
-// A slot holds the rows, each followed by its scales if it has any, and after them `note_bytes` for each of
-// their top-k slots.
+// A slot holds the rows, their scales if they have any, and `note_bytes` for each of their top-k slots.
 class RowChunks {
  public:
   RowChunks() = default;
@@ -52,7 +52,8 @@ class RowChunks {
     pitch_ = static_cast<uint32_t>(pieces() == 1 ? row_bytes
                                                  : round_up(ceil_div(row_bytes, pieces()), Layout::kLine));
     scales_pitch_ = greater(ceil_div(pitch_, Layout::kLine), 1) * extras.scales_per_line;
-    stride_ = with_scales(pitch_);
+    stride_ = scales_pitch_ > 0 ? round_up(pitch_, kVectorBytes) : pitch_;
+    scales_divisor_ = Divisor(greater(scales_pitch_, 1));
 
     // Small batches get small chunks, so that every executor has one.
     int64_t share = int64_t{plan.most_tokens} * geometry.ranks() / geometry.executors;
@@ -61,12 +62,12 @@ class RowChunks {
                       lesser<int64_t>(ceil_div(kGoodMessage, greater(pitch_, 1)), plan.most_tokens));
     }
     const uint32_t fitting = lesser(allowance.slot / greater(round_up(pitch_, kVectorBytes), 1),
-                                    (room - kVectorBytes) / (stride_ + notes));
+                                    (room - kVectorBytes) / (with_scales(pitch_) + notes));
     const int batch_limit = lesser(Batch::kRows, Batch::kLinks / (plan.top_k + extras.links));
     const int64_t tokens = lesser(lesser(share, fitting), batch_limit);
     tokens_ = pieces() > 1 ? 1 : static_cast<int>(greater(tokens, 1));
 
-    notes_offset_ = round_up(tokens_ * stride_, kVectorBytes);
+    notes_offset_ = round_up(tokens_ * with_scales(pitch_), kVectorBytes);
     slot_bytes_ = round_up(notes_offset_ + (tokens_ * notes), Layout::kLine);
     per_chunk_ = Divisor(tokens_);
   }
@@ -77,14 +78,14 @@ class RowChunks {
   // No batch that these chunks serve has more.
   [[nodiscard]] constexpr uint64_t bound() const { return has_no_bound_ ? UINT64_MAX : count(); }
   [[nodiscard]] constexpr int most_tokens() const { return most_tokens_; }
-  [[nodiscard]] constexpr Reach reach(int tokens) const {
-    return {tokens, static_cast<uint32_t>((tokens + tokens_ - 1) / per_chunk_) * pieces()};
+  [[nodiscard]] constexpr Reach reach(int tokens, bool refused = false) const {
+    return {tokens, static_cast<uint32_t>((tokens + tokens_ - 1) / per_chunk_) * pieces(), refused};
   }
   // The room that `bytes` of a row take in a slot, and which of the row's scales go with a piece.
   [[nodiscard]] constexpr uint32_t with_scales(uint32_t bytes) const {
     return scales_pitch_ == 0 ? bytes : round_up(bytes, kVectorBytes) + round_up(scales_pitch_, kVectorBytes);
   }
-  [[nodiscard]] constexpr uint32_t scales_pitch() const { return scales_pitch_; }
+  [[nodiscard]] constexpr const Divisor& scales_pitch() const { return scales_divisor_; }
   [[nodiscard]] constexpr uint32_t pieces() const { return pieces_.value(); }
   [[nodiscard]] constexpr uint32_t slot_bytes() const { return slot_bytes_; }
   [[nodiscard]] constexpr int tokens_within(uint32_t bytes) const {
@@ -98,6 +99,9 @@ class RowChunks {
 
   [[nodiscard]] CROSSDOCK_SHARED std::byte* row_in(std::byte* slot, int token) const {
     return slot + (token * stride_);
+  }
+  [[nodiscard]] CROSSDOCK_SHARED std::byte* scales_in(std::byte* slot, int token) const {
+    return row_in(slot, tokens_) + (token * scales_pitch_);
   }
   template <class Note>
   [[nodiscard]] CROSSDOCK_SHARED Note* notes_in(std::byte* slot) const {
@@ -125,6 +129,7 @@ class RowChunks {
   uint32_t slot_bytes_ = 0;
   uint32_t stride_ = 0;
   uint32_t scales_pitch_ = 0;
+  Divisor scales_divisor_;
   Divisor per_chunk_;
   bool has_no_bound_ = false;
 };

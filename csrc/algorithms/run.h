@@ -30,16 +30,6 @@ CROSSDOCK_SHARED bool agree(Executor& ex) {
   });
 }
 
-// As agree, but it only looks.
-template <class Executor>
-CROSSDOCK_SHARED bool all_have_started(Executor& ex) {
-  bool started = true;
-  for_lanes(ex, ex.ranks(), [&](int peer) {
-    started = started && compare_fingerprint(ex.context, ex.sequence, peer) == Verdict::kAgrees;
-  });
-  return ex.all(started);
-}
-
 // Returns false on failure.
 template <class Executor, class Job>
 CROSSDOCK_SHARED bool run_tasks(Executor& ex, const Job& job) {
@@ -111,7 +101,7 @@ CROSSDOCK_SHARED Outcome leave(const Context& context, const Entry& entry, uint3
     return outcome;
   }
   progress.parties_done = 0;
-  progress.blocks_counted = 0;
+  progress.route_tasks_done = 0;
   progress.first_bad_id = 0;
   progress.next_ticket = 0;
   if (outcome == Outcome::kSucceeded) {

@@ -83,53 +83,57 @@ class Spreading {
   }
 
   // Puts this rank's first `tokens` of the chunk in a slot, with `copy(to, from, bytes)`.
-  template <bool kOpen, class Executor, class RowOf, class Copy>
+  template <bool kOpen, class Executor, class RowOf, class ScalesOf, class Copy>
   CROSSDOCK_SHARED void load_tokens(Executor& ex, const RowChunk& chunk, int tokens, RowOf row_of,
-                                    Copy copy) const {
-    const uint64_t first = (chunk.first_token * a_.row_bytes) + chunk.column;
+                                    ScalesOf scales_of, Copy copy) const {
     const Scales& scales = a_.scales;
-    if (!kOpen || scales.per_line == 0) {
-      if (tokens > 0) {
-        copy(row_of(0), a_.tokens + first, tokens * chunk.bytes);
-      }
-      return;
+    const bool quantizes = kOpen && scales.quantizer.is_on();
+    if (kOpen && !quantizes && scales.bytes > 0) {
+      move_scales(
+          ex, chunk, tokens,
+          [&](int token, uint32_t first) {
+            return scales.of_tokens + (uint64_t{scales.bytes} * (chunk.first_token + token)) + first;
+          },
+          [&](int token, uint32_t /*first*/, uint32_t byte, auto unit) {
+            *reinterpret_cast<decltype(unit)*>(scales_of(token) + byte) = unit;
+          });
     }
-    if (!scales.quantizer.is_on()) {
-      for_each_scale(ex, chunk, tokens, row_of, [&](int token, uint32_t byte, auto& unit) {
-        const std::byte* given =
-            scales.of_tokens + (uint64_t{scales.bytes} * (chunk.first_token + token)) + byte;
-        unit = *reinterpret_cast<const std::remove_reference_t<decltype(unit)>*>(given);
-      });
-    }
+    const int at_once = !kOpen || (!quantizes && row_of(1) - row_of(0) == chunk.bytes) ? tokens : 1;
     CROSSDOCK_NO_UNROLL
-    for (int token = 0; token < tokens; ++token) {
-      const uint64_t at = first + (token * a_.row_bytes);
-      if (scales.quantizer.is_on()) {
-        ex.quantize(row_of(token), row_of(token) + round_up(chunk.bytes, kVectorBytes),
-                    a_.tokens + (at * scales.quantizer.input_bytes()), chunk.bytes, scales.quantizer);
+    for (int token = 0; token < tokens; token += at_once) {
+      const uint64_t at = ((chunk.first_token + token) * a_.row_bytes) + chunk.column;
+      if (quantizes) {
+        ex.quantize(row_of(token), scales_of(token), a_.tokens + (at * scales.quantizer.input_bytes()),
+                    chunk.bytes, scales.quantizer);
       } else {
-        copy(row_of(token), a_.tokens + at, chunk.bytes);
+        copy(row_of(token), a_.tokens + at, at_once * chunk.bytes);
       }
     }
   }
 
-  // Calls `visit(token, byte, unit)` for the scales that follow each row in a slot. `byte` counts within all
-  // of the token's.
-  template <class Executor, class RowOf, class Visit>
-  CROSSDOCK_SHARED void for_each_scale(Executor& ex, const RowChunk& chunk, int tokens, RowOf row_of,
-                                       Visit visit) const {
-    const uint32_t first = chunk.piece * chunks_.scales_pitch();
-    const uint32_t bytes = clipped(first, chunks_.scales_pitch(), a_.scales.bytes);
+  // A chunk has some of each token's scales, from its byte `first` on. This calls `store(token, first, byte,
+  // unit)` with what is at `source(token, first) + byte`, unless that source is null.
+  template <class Executor, class Source, class Store>
+  CROSSDOCK_SHARED void move_scales(Executor& ex, const RowChunk& chunk, int tokens, Source source,
+                                    Store store) const {
+    const Divisor& pitch = chunks_.scales_pitch();
+    const uint32_t first = chunk.piece * pitch.value();
+    const uint32_t bytes = clipped(first, pitch.value(), a_.scales.bytes);
     a_.scales.with_unit([&](auto zero) {
       using Unit = decltype(zero);
-      CROSSDOCK_NO_UNROLL
-      for (int token = 0; token < tokens; ++token) {
-        if (std::byte* row = row_of(token)) {
-          auto* units = reinterpret_cast<Unit*>(row + round_up(chunk.bytes, kVectorBytes));
-          for_lanes(ex, static_cast<int>(bytes / sizeof zero),
-                    [&](int i) { visit(token, first + (i * static_cast<uint32_t>(sizeof zero)), units[i]); });
-        }
-      }
+      constexpr int kSize = sizeof(Unit);
+      auto byte_of = [&](int i) { return static_cast<uint32_t>(i * kSize % pitch); };
+      for_lanes_loading(
+          ex, static_cast<int>(tokens * pitch.value() / kSize),
+          [&](int i) {
+            const std::byte* from = byte_of(i) < bytes ? source(i * kSize / pitch, first) : nullptr;
+            return from != nullptr ? *reinterpret_cast<const Unit*>(from + byte_of(i)) : zero;
+          },
+          [&](int i, Unit unit) {
+            if (byte_of(i) < bytes) {
+              store(i * kSize / pitch, first, byte_of(i), unit);
+            }
+          });
     });
   }
 
@@ -208,10 +212,10 @@ class Spreading {
   }
 
   // Moves the batch's rows.
-  template <bool kScaled, bool kOpen, class Executor>
-  CROSSDOCK_SHARED void spread(Executor& ex, const RowChunk& chunk) const {
+  template <bool kScaled, bool kOpen, class Executor, class ScalesOf>
+  CROSSDOCK_SHARED void spread(Executor& ex, const RowChunk& chunk, ScalesOf scales_of) const {
     if (kOpen && !kScaled && a_.scales.bytes > 0) {
-      spread_scales(ex, chunk);
+      spread_scales(ex, chunk, scales_of);
     }
     const Shape shape{chunk.tokens, a_.plan.top_k, chunk.bytes, aligned_};
     if constexpr (!kScaled) {
@@ -224,25 +228,27 @@ class Spreading {
     }
   }
 
-  template <class Executor>
-  CROSSDOCK_SHARED void spread_scales(Executor& ex, const RowChunk& chunk) const {
+  template <class Executor, class ScalesOf>
+  CROSSDOCK_SHARED void spread_scales(Executor& ex, const RowChunk& chunk, ScalesOf scales_of) const {
     const Batch& batch = ex.batch();
-    auto wanted_row = [&](int token) { return batch.count[token] > 0 ? batch.row[token] : nullptr; };
-    for_each_scale(ex, chunk, chunk.tokens, wanted_row, [&](int token, uint32_t byte, auto unit) {
-      const int first = token * a_.plan.top_k;
-      CROSSDOCK_NO_UNROLL
-      for (int link = first; link < first + batch.count[token]; ++link) {
-        const int row = batch.index[link];
-        if (!a_.scales.by_slot || a_.plan.slots[row] == byte / Scales::kWord) {
-          *reinterpret_cast<decltype(unit)*>(a_.scales.at(row, byte)) = unit;
-        }
-      }
-    });
+    move_scales(
+        ex, chunk, chunk.tokens,
+        [&](int token, uint32_t /*first*/) { return batch.count[token] > 0 ? scales_of(token) : nullptr; },
+        [&](int token, uint32_t first, uint32_t byte, auto unit) {
+          const int first_link = token * a_.plan.top_k;
+          CROSSDOCK_NO_UNROLL
+          for (int link = first_link; link < first_link + batch.count[token]; ++link) {
+            const int row = batch.index[link];
+            if (!a_.scales.by_slot || a_.plan.slots[row] == (first + byte) / Scales::kWord) {
+              *reinterpret_cast<decltype(unit)*>(a_.scales.at(row, first + byte)) = unit;
+            }
+          }
+        });
   }
 
   // An open pass zeroes each expert's padding, in all of its results.
-  [[nodiscard]] constexpr uint32_t chores(int rank, bool /*refused*/) const {
-    return a_.plan.ledger.has_gaps ? a_.plan.placement.count(rank) : 0;
+  [[nodiscard]] constexpr uint32_t chores(int rank, bool refused) const {
+    return a_.plan.ledger.has_gaps && !refused ? a_.plan.placement.count(rank) : 0;
   }
 
   template <class Executor>

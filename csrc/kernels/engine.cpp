@@ -192,7 +192,6 @@ void Engine::run(const Operation& operation, const Job& job) {
     alert_proxy(*port->commands(), port->doorbell(), port, 0, context, stream_);
   }
   launch(context, job, grid_, stream_);
-  grid_.in_a_run = !host_waits;
   if (host_waits) {
     await_report(context.launch);
   }

@@ -18,10 +18,7 @@ class Engine : public crossdock::Engine {
   Engine(const Meeting& meeting, const Settings& settings, int device, cudaStream_t stream);
 
   // The caller orders jobs on different streams.
-  void use_stream(cudaStream_t stream) {
-    stream_ = stream;
-    grid_.in_a_run = false;
-  }
+  void use_stream(cudaStream_t stream) { stream_ = stream; }
 
   void run(const Operation& operation, const Job& job) override;
   void pack(std::span<const Packing> packings, bool unpacks) override {

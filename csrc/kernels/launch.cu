@@ -5,6 +5,7 @@
 #include "kernels/block.cuh"
 #include "kernels/ending.cuh"
 #include "kernels/launch.h"
+#include "kernels/launching.cuh"
 #include "kernels/lone_warp.cuh"
 #include "kernels/team.cuh"
 #include "transport/cuda_calls.h"
@@ -20,6 +21,10 @@ __device__ __forceinline__ void conclude(const Context& context, const Algorithm
     add_relaxed(context.progress->peer_bytes_sent, peer_bytes_sent);
   }
   sound = __syncthreads_and(static_cast<int>(sound)) != 0;
+  // By the last block's turn every peer has started, so a successor that takes SMs cannot keep one out.
+  if (sound) {
+    ptx::admit_successor();
+  }
   const Outcome outcome =
       threadIdx.x == 0 ? leave(context, entry, gridDim.x, sound) : Outcome::kOthersRunning;
   if (outcome != Outcome::kOthersRunning && context.ending == Ending::kReport) {
@@ -41,6 +46,7 @@ __global__ void __launch_bounds__(Block::kMostThreads + kWarp, 1)
   __shared__ BlockMemory memory;
   __shared__ Entry entry;
   const bool clerks = Block::lane() >= Block::width();
+  ptx::await_predecessor();
   if (Block::lane() == Block::width()) {
     memory.first_ticket = Block::first_ticket(context);
     entry = enter(context);
@@ -58,10 +64,15 @@ __global__ void __launch_bounds__(Block::kMostThreads + kWarp, 1)
       sound = job.run(block, ticket);
     }
     peer_bytes_sent = block.peer_bytes_sent;
-  } else if (sound && ticket == 0) {
-    LoneWarp clerk(context, entry.sequence);
-    announce(clerk);
-    sound = agree(clerk);
+  } else {
+    if (sound && ticket == 0) {
+      LoneWarp clerk(context, entry.sequence);
+      announce(clerk);
+      sound = agree(clerk);
+    }
+    if (sound) {
+      ptx::admit_successor();
+    }
   }
   conclude(context, job, entry, peer_bytes_sent, sound);
 }
@@ -70,7 +81,7 @@ __global__ void __launch_bounds__(Block::kMostThreads + kWarp, 1)
 template <class Algorithm>
 __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 1)
     team_kernel(const __grid_constant__ Context context, const __grid_constant__ Algorithm job,
-                bool bulk_copies, bool in_a_run) {
+                bool bulk_copies) {
   extern __shared__ TeamMemory memories[];  // NOLINT(modernize-avoid-c-arrays)
   __shared__ Signaller signaller;
   __shared__ Entry entry;
@@ -98,10 +109,6 @@ __global__ void __launch_bounds__((Team::kMostPerBlock * kTeamThreads) + kWarp, 
     } else {
       Team team(context, entry.sequence, memories[Stage::team()], signaller, ticket, bulk_copies);
       sound = run_tasks(team, job);
-      // A successor that took SMs any sooner could keep a peer on this GPU from starting.
-      if (in_a_run && all_have_started(team)) {
-        ptx::admit_successor();
-      }
       team.finish();
       peer_bytes_sent = team.peer_bytes_sent;
     }
@@ -119,13 +126,6 @@ __global__ void probe_kernel(std::byte* first, uint64_t stride, uint64_t value) 
   store_flag(*reinterpret_cast<uint64_t*>(first + (threadIdx.x * stride)), value);
 }
 
-template <class Kernel>
-cudaFuncAttributes load(Kernel kernel) {
-  cudaFuncAttributes attributes{};
-  CROSSDOCK_CUDA_CALL(cudaFuncGetAttributes, &attributes, kernel);
-  return attributes;
-}
-
 template <class Algorithm>
   requires requires(Algorithm job) { job.packets_per_task(0); }
 void launch_one(const Context& context, const Algorithm& job, const Grid& grid, cudaStream_t stream) {
@@ -133,7 +133,7 @@ void launch_one(const Context& context, const Algorithm& job, const Grid& grid, 
   const uint32_t packets = job.packets_per_task(context.layout.ranks());
   const uint32_t threads =
       lesser(round_up(greater(packets / kPacketsInFlight, 1), kWarp), Block::kMostThreads);
-  direct_kernel<<<blocks, threads + kWarp, 0, stream>>>(context, job);
+  launch_early<direct_kernel<Algorithm>>({blocks, threads + kWarp, 0, stream}, context, job);
 }
 
 template <class Algorithm>
@@ -142,14 +142,9 @@ void launch_one(const Context& context, const Algorithm& job, const Grid& grid, 
   const uint32_t wanted = job.tasks() + 1;
   const uint32_t blocks = lesser(wanted, grid.sms);
   const uint32_t teams = lesser(ceil_div(wanted, blocks), grid.teams_per_sm);
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                            .val = {.programmaticStreamSerializationAllowed = 1}};
-  // Only code for Hopper and newer waits for its predecessor.
-  static const bool can_wait = load(team_kernel<Algorithm>).ptxVersion >= 90;
-  const cudaLaunchConfig_t config{
-      blocks, (teams * kTeamThreads) + kWarp,     teams * sizeof(TeamMemory), stream,
-      &early, grid.in_a_run && can_wait ? 1U : 0U};
-  cudaLaunchKernelEx(&config, team_kernel<Algorithm>, context, job, grid.bulk_copies, grid.in_a_run);
+  launch_early<team_kernel<Algorithm>>(
+      {blocks, (teams * kTeamThreads) + kWarp, teams * sizeof(TeamMemory), stream}, context, job,
+      grid.bulk_copies);
 }
 
 template <class... Algorithms>
@@ -189,7 +184,6 @@ int load_kernels(const cudaDeviceProp& gpu) {
 
 void launch(const Context& context, const Job& job, const Grid& grid, cudaStream_t stream) {
   std::visit([&](const auto& algorithm) { launch_one(context, algorithm, grid, stream); }, job);
-  check_cuda(cudaGetLastError(), "launching a kernel");
 }
 
 void upload(void* to, std::span<const std::byte> from, cudaStream_t stream) {

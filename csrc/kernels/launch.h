@@ -12,7 +12,6 @@ struct Grid {
   int sms;
   int teams_per_sm;
   bool bulk_copies;
-  bool in_a_run = false;  // of one call's launches, and not the first: it is launched as the last one ends
 };
 
 // Loads every kernel now, because loading one later would wait for all that are running.

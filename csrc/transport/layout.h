@@ -60,6 +60,12 @@ class Layout {
   [[nodiscard]] constexpr uint32_t direct_bytes() const { return direct_bytes_; }
   [[nodiscard]] constexpr uint32_t payload_bytes() const { return payload_bytes_; }
 
+  // Leaves out the start of the payload, for the second of two jobs that share an operation.
+  constexpr void reserve(uint32_t bytes) {
+    payload_ += bytes;
+    payload_bytes_ -= bytes;
+  }
+
   // From the first window to the half of `rank`'s that operation `sequence` uses.
   [[nodiscard]] constexpr uint64_t half(int rank, uint64_t sequence) const {
     return uint64_t{half_bytes_} * ((2 * static_cast<uint32_t>(rank)) + (sequence & 1));

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from crossdock._group import backend_beside
-from crossdock.compat.deep_ep._routes import Route
+from crossdock.compat.deep_ep._routes import Blocks, Route
 from crossdock.compat.deep_ep.utils import EventHandle, EventOverlap
 
 # Every size hint, since the window serves any batch. So no trainer ever rebuilds its buffer.
@@ -43,6 +43,7 @@ class BufferBase:
     def __init__(self, group: dist.ProcessGroup, explicitly_destroy: bool) -> None:
         self.group, self.explicitly_destroy = group, explicitly_destroy
         self._backend = backend_beside(group)
+        self._blocks = functools.cache(functools.partial(Blocks, self._backend))
         # A call may be several operations, which another thread's must not come between.
         self._lock = threading.Lock()
 
@@ -64,7 +65,7 @@ class BufferBase:
         detached: bool,
     ) -> tuple[Result, EventOverlap]:
         """If `detached`, on the buffer's own stream, which waits for `after` or else for the current one."""
-        with self._lock, torch.no_grad():
+        with self._lock:
             on_gpu = _tensors_in(inputs) if detached else []
             after = after.event if isinstance(after, EventOverlap) else after
             if not on_gpu:

@@ -12,7 +12,7 @@ from torch import Tensor
 from crossdock import _native
 from crossdock._operators import ScaleFormat
 from crossdock.compat.deep_ep._base import WINDOW_BYTES, BufferBase, refuse
-from crossdock.compat.deep_ep._routes import Blocks, Derived, RowPerExpert, RowPerRank, Tokens
+from crossdock.compat.deep_ep._routes import Derived, RowPerExpert, RowPerRank, Tokens
 from crossdock.compat.deep_ep.utils import EventHandle, EventOverlap
 
 
@@ -155,7 +155,7 @@ class Buffer(BufferBase):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
-        count = functools.partial(Blocks(self._backend, num_experts).count, topk_idx)
+        count = functools.partial(self._blocks(num_experts).count, topk_idx)
         (per_rank, per_expert, in_rank), event = self._launch(count, topk_idx, previous_event, async_finish)
         return per_rank, None, per_expert, in_rank, event
 
@@ -185,7 +185,7 @@ class Buffer(BufferBase):
             return rows, None, None, None, None, event
         if num_tokens_per_rank is None or num_tokens_per_expert is None or is_token_in_rank is None:
             raise ValueError("a dispatch needs a handle, or the three tensors of get_dispatch_layout")
-        blocks = Blocks(self._backend, len(num_tokens_per_expert))
+        blocks = self._blocks(len(num_tokens_per_expert))
 
         def work() -> tuple[Any, ...]:
             traffic, counts = (
@@ -193,7 +193,7 @@ class Buffer(BufferBase):
             )
             capacity = num_worst_tokens if traffic is None else int(traffic[:, self.rank].sum())
             if topk_idx is None:
-                by_rank, ids = Blocks(self._backend, self.group_size), _ranks_of_tokens(is_token_in_rank)
+                by_rank, ids = self._blocks(self.group_size), _ranks_of_tokens(is_token_in_rank)
                 rows, route = RowPerRank.dispatch(by_rank, x, ids, None, capacity)
                 return rows, None, None, counts, route, traffic
             rows, route = RowPerRank.dispatch(blocks, x, topk_idx, topk_weights, capacity)
@@ -265,7 +265,7 @@ class Buffer(BufferBase):
 
         def work() -> tuple[Tokens, RowPerExpert]:
             rows, _, route = RowPerExpert.dispatch(
-                Blocks(self._backend, num_experts),
+                self._blocks(num_experts),
                 x,
                 topk_idx,
                 None,

@@ -211,7 +211,7 @@ class ElasticBuffer(BufferBase):
                 previous_event_before_epilogue.current_stream_wait()
             if handle is None:
                 *received, route, counts = (expanded if do_expand else by_rank)(
-                    Blocks(self._backend, num_experts or 0)
+                    self._blocks(num_experts or 0)
                 )
             else:
                 *received, route, counts = again(handle.route)

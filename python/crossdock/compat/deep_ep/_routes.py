@@ -35,6 +35,8 @@ class Blocks:
         self.backend, self.experts, self.ranks = backend, experts, backend.size()
         self.first, end = (_native.first_expert(experts, self.ranks, backend.rank() + i) for i in (0, 1))
         self.held = end - self.first
+        self.seat_each = Experts(backend.id, self.ranks, experts, self.held, experts, 0)
+        self.one_seat = Experts(backend.id, self.ranks, experts, 1, self.ranks, experts)
 
     def count(self, ids: Tensor) -> list[Tensor]:
         """This rank's tokens for each rank and for each expert, and which go to which rank."""
@@ -152,7 +154,7 @@ class RowPerExpert(Route):
         column_major: bool = False,
     ) -> tuple[Tokens, Tensor | None, "RowPerExpert"]:
         data, scales = _split(x)
-        experts = Experts(blocks.backend.id, blocks.ranks, blocks.experts, blocks.held, blocks.experts, 0)
+        experts = blocks.seat_each
         column_major = column_major and (scales is not None or format != ScaleFormat.GIVEN)
         inputs = data, _float32(weights), ids, scales, None, experts, capacity, align, per_expert, format
         results = start_dispatch((*inputs, column_major, False, False), False, traced=True)
@@ -198,7 +200,7 @@ class RowPerRank(Route):
             raise ValueError(f"topk_idx must have the shape [{len(data)}, k], not {list(ids.shape)}")
         parts = [scales, ids.int(), _float32(weights)]
         extras = torch.cat([part.view(torch.int32) for part in parts if part is not None], 1)
-        experts = Experts(blocks.backend.id, blocks.ranks, blocks.experts, 1, blocks.ranks, blocks.experts)
+        experts = blocks.one_seat
         column_major = column_major and scales is not None
         inputs = data, None, ids, extras, _seats(blocks.experts, blocks.ranks, ids.device), experts, capacity
         options = 1, False, ScaleFormat.GIVEN, column_major, False, False
