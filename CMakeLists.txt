@@ -93,10 +93,10 @@ if(CROSSDOCK_ARCHITECTURES)
   enable_language(CUDA)
   add_library(crossdock_cuda STATIC
     csrc/transport/cuda_windows.cpp
+    csrc/kernels/census.cu
     csrc/kernels/command_rate.cu
     csrc/kernels/courier.cpp
     csrc/kernels/engine.cpp
-    csrc/kernels/ids.cu
     csrc/kernels/launch.cu
     csrc/kernels/link.cpp
     csrc/kernels/packing.cu

@@ -106,8 +106,8 @@ def normal_mode(me, backend):
         for actual, expected in [(rows, job.rows), (ids, job.row_ids), (weights, job.row_weights)]:
             assert_equal(actual[:used], expected)
         assert counts == ([] if worst else [count + -count % 4 for count in job.counts])
-        if not worst:
-            assert_equal(handle[0][:, me.rank], job.from_rank.cumsum(0).int())
+        assert not weights[used:].any()
+        assert_equal(handle[0][:, me.rank], job.from_rank.cumsum(0).int())
 
         out, returned, event = buffer.combine(rows, handle, topk_weights=weights, **how)
         event.current_stream_wait()
@@ -126,6 +126,40 @@ def normal_mode(me, backend):
 @pytest.mark.parametrize("backend", ["crossdock", "cpu:gloo,cuda:gloo"])
 def test_v1_normal_mode(run, backend):
     run(normal_mode, 3, backend, join=None)
+
+
+def by_rank(me, case, ids_dtype):
+    job, buffer = Job(me, case), deep_ep.Buffer(dist.group.WORLD)
+    per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(job.ids, case.experts)
+    x, used = job.x.clone().requires_grad_(), len(job.rows)
+
+    def dispatch(worst):
+        arguments = per_rank, None, in_rank, per_expert, job.ids.to(ids_dtype), job.weights
+        return buffer.dispatch(x, None, *arguments, num_worst_tokens=worst)
+
+    for worst in (0, max(used, 1), 700):
+        rows, ids, weights, counts, handle, _ = dispatch(worst)
+        assert counts == ([] if worst else job.counts) and not rows.requires_grad
+        assert_equal(rows[:used], job.rows)
+        for actual, expected, spare in [(ids, job.row_ids.to(ids_dtype), -1), (weights, job.row_weights, 0)]:
+            assert_equal(actual, torch.nn.functional.pad(expected, (0, 0, 0, len(rows) - used), value=spare))
+        assert_equal(buffer.combine(rows, handle)[0], job.x * job.in_rank.sum(1, keepdim=True))
+    with pytest.raises(crossdock.Error, match=r"needs a capacity of \d+ on .* but was given 2"):
+        dispatch(2)
+        crossdock.check()
+
+
+@pytest.mark.parametrize(
+    ("case", "ids_dtype"),
+    [
+        (Case((5, 9, 0), 40_000, 7, 3, torch.bfloat16), torch.int32),
+        (Case((40, 33, 17), 3, 2, 2, torch.float32), torch.int64),
+        (Case((40, 1, 17), 64, 100, 40, torch.bfloat16, routing="repeats and gaps"), torch.int64),
+    ],
+    ids=["rows in pieces", "a rank with no experts", "many slots"],
+)
+def test_rows_by_rank_have_their_ids_and_weights(run, case, ids_dtype):
+    run(by_rank, 3, case, ids_dtype)
 
 
 def low_latency_step(job, buffer, zero_copy=False, **options):

@@ -62,9 +62,12 @@ class Combine : public Summing {
     return true;
   }
 
-  // With more ranks than top-k slots, most rows of an inbox stay empty.
+  // A task's time is mostly its trips to the plan, so it takes as many tokens as a dispatch's may. With more
+  // ranks than top-k slots, most rows of an inbox stay empty.
   static Allowance allowance(const Geometry& geometry, const Plan& plan) {
-    return geometry.inboxes.times(std::clamp(geometry.ranks() / plan.top_k, 1, Batch::kRows));
+    Allowance wanted = geometry.inboxes.times(std::clamp(geometry.ranks() / plan.top_k, 1, Batch::kRows));
+    wanted.slot = greater(wanted.slot, geometry.ring.slot);
+    return wanted;
   }
 
   // Each of this rank's tokens, from its partials.

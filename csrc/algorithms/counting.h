@@ -14,14 +14,12 @@ class Counting {
     Divisor align;       // each expert's rows are padded to a multiple of this
     int capacity = 0;    // with a ledger that has one
     bool apart = false;  // each expert has `capacity` rows of its own
-    bool once = false;   // a token that names a seat several times gets one row, for the last of those slots
   };
 
   struct Arguments {
     Plan plan;
     Prefixes prefixes;
-    const void* ids;
-    bool wide_ids;     // int64, not int32
+    Ids ids;
     int32_t* offsets;  // [local experts]
     int32_t* counts;   // [local experts]
     Seating seating{};
@@ -64,10 +62,6 @@ class Counting {
   static constexpr uint32_t kDraftBytes = Batch::kLinks * sizeof(Choice);
   static_assert(kDraftBytes + ((kMaxExperts + kMaxRanks) * sizeof(uint32_t)) <= kScratchBytes);
 
-  [[nodiscard]] CROSSDOCK_SHARED int64_t id_at(int position) const {
-    return read_id(a_.ids, a_.wide_ids, position);
-  }
-
   [[nodiscard]] CROSSDOCK_SHARED int16_t seat_for(int id, int position, int rank) const {
     if (a_.replicas != nullptr) {
       const auto turn = static_cast<uint32_t>((position / a_.plan.per_token) + rank);
@@ -76,12 +70,16 @@ class Counting {
     return static_cast<int16_t>(id);
   }
 
-  [[nodiscard]] CROSSDOCK_SHARED bool is_named_again(int seat, int position, int rank) const {
+  // Whether a later slot of the token has an expert of the same rank.
+  [[nodiscard]] CROSSDOCK_SHARED bool is_named_again(int rank, int position) const {
+    const int first = a_.plan.placement.first(rank);
+    const int end = first + a_.plan.placement.count(rank);
+    const int next_token = position - (position % a_.plan.per_token) + a_.plan.top_k;
     bool again = false;
     CROSSDOCK_NO_UNROLL
-    for (int later = position + 1; later % a_.plan.per_token != 0; ++later) {
-      const int64_t id = id_at(later);
-      again = again || (id >= 0 && id < a_.id_count && seat_for(static_cast<int>(id), later, rank) == seat);
+    for (int later = position + 1; later < next_token; ++later) {
+      const int64_t id = a_.ids.get(later);
+      again = again || (id >= first && id < end);
     }
     return again;
   }
@@ -119,18 +117,17 @@ class Counting {
     const Placement& placement = a_.plan.placement;
     for (int done = 0; done < slots; done += ex.width()) {
       const int slot = done + ex.lane();
-      const int64_t id = slot < slots ? id_at(position + slot) : Choice::kNowhere;
+      const int64_t id = slot < slots ? a_.ids.get(position + slot) : Choice::kNowhere;
       const bool chosen = id >= 0 && id < a_.id_count;
       if (!chosen && id != Choice::kNowhere) {
         raise_to(ex.context.progress->first_bad_id, ~static_cast<uint32_t>(position + slot));
       }
       Choice choice{};
       choice.expert = chosen ? seat_for(static_cast<int>(id), position + slot, ex.rank()) : Choice::kNowhere;
-      if (chosen && a_.seating.once && is_named_again(choice.expert, position + slot, ex.rank())) {
-        choice.expert = Choice::kNowhere;
+      choice.rank = chosen ? static_cast<int16_t>(placement.rank_of(choice.expert)) : Choice::kNowhere;
+      if (chosen && a_.plan.ledger.by_rank && is_named_again(choice.rank, position + slot)) {
+        choice.rank = Choice::kNowhere;
       }
-      choice.rank = choice.expert != Choice::kNowhere ? static_cast<int16_t>(placement.rank_of(choice.expert))
-                                                      : Choice::kNowhere;
       choice.place = ex.count_in_order(choice.expert, counters);
       choice.entry = ex.count_in_order(choice.rank, counters + placement.experts);
       if (slot < slots) {
@@ -214,7 +211,7 @@ class Counting {
       const auto bad_position = static_cast<int32_t>(~load_word(ex.context.progress->first_bad_id));
       tally->words()[Tally::kTokens] = a_.plan.tokens | (bad_position >= 0 ? Tally::kSpoiled : 0);
       tally->bad_position = bad_position;
-      tally->bad_id = bad_position >= 0 ? id_at(bad_position) : 0;
+      tally->bad_id = bad_position >= 0 ? a_.ids.get(bad_position) : 0;
     }
   }
 
@@ -256,8 +253,9 @@ class Counting {
       rows += lane_totals[lane];
     }
     for (int expert = begin; expert < end; ++expert) {
-      rows = seat(expert, a_.seating.apart ? static_cast<uint32_t>(expert) * a_.seating.capacity : rows,
-                  table, experts);
+      rows =
+          seat(*ex.context.status, expert,
+               a_.seating.apart ? static_cast<uint32_t>(expert) * a_.seating.capacity : rows, table, experts);
     }
     if (ex.lane() == ex.width() - 1) {
       RouteSummary summary = summarise(ex.ranks(), words, experts);
@@ -279,7 +277,8 @@ class Counting {
   }
 
   // Returns the row after the expert's last, and its padding.
-  CROSSDOCK_SHARED uint32_t seat(int expert, uint32_t first_row, const uint32_t* table, int experts) const {
+  CROSSDOCK_SHARED uint32_t seat(Status& status, int expert, uint32_t first_row, const uint32_t* table,
+                                 int experts) const {
     uint32_t row = first_row;
     for (int owner = 0; owner < a_.plan.placement.ranks; ++owner) {
       a_.prefixes.before_owner[(owner * (experts + 1)) + expert] = row;
@@ -290,6 +289,9 @@ class Counting {
     a_.counts[expert] = static_cast<int32_t>(row - first_row);
     if (a_.plan.is_open()) {
       a_.plan.ledger.gaps[expert] = {static_cast<int32_t>(row), static_cast<int32_t>(end - row)};
+      if (!a_.plan.ledger.has_capacity) {
+        status.counts[expert] = static_cast<int32_t>(row - first_row);
+      }
     }
     return end;
   }
@@ -324,7 +326,7 @@ class Counting {
         needed = a_.seating.apart ? greater<int64_t>(needed, of_lanes[lane]) : needed + of_lanes[lane];
       }
       // Beyond the limit those sums may have wrapped.
-      summary.rows = summary.rows > kMaxRoutedRows ? summary.rows : needed;
+      summary.rows = summary.rows > kMaxRoutedRows || a_.plan.ledger.by_rank ? summary.rows : needed;
       *a_.plan.ledger.summary = summary;
     }
     if (!a_.plan.ledger.has_capacity) {

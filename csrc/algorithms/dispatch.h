@@ -10,7 +10,11 @@ namespace crossdock {
 // it needs, once, and stores them in their final rows.
 class Dispatch : public Spreading {
  public:
-  Dispatch(const Geometry& geometry, const Arguments& arguments, uint32_t ring_factor = 1)
+  // A writer that quantizes needs a longer lead.
+  Dispatch(const Geometry& geometry, const Arguments& arguments)
+      : Dispatch(geometry, arguments, arguments.scales.quantizer.is_on() ? 2 : 1) {}
+
+  Dispatch(const Geometry& geometry, const Arguments& arguments, uint32_t ring_factor)
       : Spreading(geometry, arguments) {
     const uint32_t slot = chunks_.slot_bytes();
     const Flight flight = geometry.flight(geometry.ring.times(ring_factor), slot, 1, chunks_.bound());

@@ -37,6 +37,9 @@ class Engine {
   [[nodiscard]] const Station& station() const { return station_; }
   [[nodiscard]] Monitor& monitor() { return *monitor_; }
   [[nodiscard]] const RouteSummary& last_route() const { return status_->route; }
+  [[nodiscard]] std::vector<int32_t> last_counts(int experts) const {
+    return {status_->counts.begin(), status_->counts.begin() + experts};
+  }
   // Throws, once, if a dispatch with a capacity has been refused. That does not fail the group.
   void check_admission() {
     if (load_flag(status_->refused) != 0) {

@@ -75,10 +75,10 @@ class FarDispatch : public Spreading, public Far {
     for_lanes(ex, tokens * plan.top_k, [&](int i) {
       const int position = (chunk.first_token * plan.top_k) + i;
       const Choice choice = plan.choices[position];
-      const bool chosen = choice.expert != Choice::kNowhere;
-      hosts[i] = chosen ? atlas_of(ex).host_of(choice.rank) : Atlas::kNobody;
+      hosts[i] = choice.rank != Choice::kNowhere ? atlas_of(ex).host_of(choice.rank) : Atlas::kNobody;
       if (labelled_) {
-        parcel.notes<Label>(0)[i] = chosen ? label_for(choice, position) : Label::nowhere();
+        parcel.notes<Label>(0)[i] =
+            choice.expert != Choice::kNowhere ? label_for(choice, position) : Label::nowhere();
       }
     });
     load_tokens<kOpen>(

@@ -59,7 +59,7 @@ class Open : public Pass, public OpenJob {
   CROSSDOCK_SHARED void do_chores(Executor& ex, uint32_t& ticket, uint32_t& end, Reach reach) const {
     const uint32_t first = end;
     for (end += this->chores(ex.rank(), reach.refused); ticket < end; ticket = ex.claim()) {
-      this->do_chore(ex, ticket - first);
+      this->do_chore(ex, ticket - first, reach.refused);
     }
   }
 

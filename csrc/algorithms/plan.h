@@ -20,10 +20,28 @@ struct Placement {
   }
 };
 
-// Of a user's ids, which are int32, or int64 if `wide`.
-CROSSDOCK_SHARED int64_t read_id(const void* ids, bool wide, int64_t position) {
-  return wide ? static_cast<const int64_t*>(ids)[position] : static_cast<const int32_t*>(ids)[position];
-}
+// [rows][top_k] of int32, or of int64 if `wide`.
+struct Ids {
+  void* data;
+  bool wide;
+
+  [[nodiscard]] CROSSDOCK_SHARED int64_t get(int64_t position) const {
+    return wide ? static_cast<const int64_t*>(data)[position] : static_cast<const int32_t*>(data)[position];
+  }
+
+  CROSSDOCK_SHARED void set(int64_t position, int32_t id) const {
+    if (wide) {
+      static_cast<int64_t*>(data)[position] = id;
+    } else {
+      static_cast<int32_t*>(data)[position] = id;
+    }
+  }
+
+  [[nodiscard]] CROSSDOCK_SHARED Span span(int64_t first, int64_t count) const {
+    const uint64_t size = wide ? sizeof(int64_t) : sizeof(int32_t);
+    return {static_cast<std::byte*>(data) + (first * size), count * size};
+  }
+};
 
 // One top-k slot of one token, at the token's owner. Its siblings are the token's slots that go to
 // the same rank, itself included.
@@ -31,8 +49,8 @@ struct alignas(16) Choice {
   static constexpr int16_t kNowhere = -1;
   static constexpr int8_t kNoTurn = -1;
 
-  int16_t expert;  // or kNowhere
-  int16_t rank;
+  int16_t expert;   // or kNowhere
+  int16_t rank;     // kNowhere if the slot makes no row
   uint8_t ordinal;  // among its siblings
   uint8_t siblings;
   int8_t turn;    // the last sibling says when its rank's partial is added
@@ -66,6 +84,8 @@ struct Ledger {
   int visited_tokens = 0;
   bool has_gaps = false;
   bool has_capacity = false;
+  // A token makes one row on a rank, for the last slot that goes there. Rows are then in the entries' order.
+  bool by_rank = false;
 };
 
 struct Plan {

@@ -18,7 +18,8 @@ class Spreading {
     // For a plan that is not complete yet.
     const Prefixes* prefixes = nullptr;
     const float* token_weights = nullptr;  // [tokens][top_k], optional
-    float* row_weights = nullptr;          // [rows]
+    float* row_weights = nullptr;          // [rows], or by rank [rows][top_k]
+    Ids row_ids{};  // by rank: local ids, with -1 and no weight for other ranks' experts
 
     // For a ScaledDispatch. Its dots are [dot_pieces()][rows], to be summed over pieces.
     Scaling scaling{};
@@ -36,7 +37,10 @@ class Spreading {
     const uint64_t floats = a_.plan.rows * sizeof(float);
     use(Span{a_.rows, a_.plan.rows * a_.row_bytes});
     if (a_.row_weights != nullptr) {
-      use(Span{reinterpret_cast<std::byte*>(a_.row_weights), floats});
+      use(Span{reinterpret_cast<std::byte*>(a_.row_weights), floats * (lists_slots() ? a_.plan.top_k : 1)});
+    }
+    if (lists_slots()) {
+      use(a_.row_ids.span(0, int64_t{a_.plan.rows} * a_.plan.top_k));
     }
     if (a_.scaling.dots != nullptr) {
       use(Span{reinterpret_cast<std::byte*>(a_.scaling.dots), floats * chunks_.pieces()});
@@ -63,6 +67,8 @@ class Spreading {
         prefixes_(labelled_ ? *arguments.prefixes : Prefixes{}),
         chunks_(chunks_for(geometry, a_.plan, a_.row_bytes, a_.scales.per_line)),
         aligned_(chunks_.aligned_with(a_.rows, a_.scaling.partners)) {}
+
+  [[nodiscard]] constexpr bool lists_slots() const { return labelled_ && a_.plan.ledger.by_rank; }
 
   static RowChunks chunks_for(const Geometry& geometry, const Plan& plan, uint64_t row_bytes,
                               uint32_t scales_per_line = 0) {
@@ -162,19 +168,20 @@ class Spreading {
     const uint32_t* before = prefixes_.before_owner + (owner * (experts + 1));
     Visit* visits = plan.visits + (int64_t{chunk.first_token} * ex.ranks()) + owner;
     const bool records = chunk.piece == 0;
+    const bool by_rank = kOpen && plan.ledger.by_rank;
     const int visited = kOpen ? chunk.tokens_below(plan.ledger.visited_tokens) : chunk.tokens;
     Batch& batch = ex.batch();
 
     for_lanes(ex, chunk.tokens * plan.top_k, [&](int i) {
       const Label label = label_at(i);
       const int expert = label.expert - first_expert;
-      if (expert < 0 || expert >= experts) {
+      if (expert < 0 || expert >= experts || (kOpen && label.siblings == 0)) {
         return;
       }
       const int token = i / plan.per_token;
       const int link = (token * plan.top_k) + label.ordinal;
-      const auto row = static_cast<int32_t>(before[expert] + label.place);
       const auto entry = static_cast<int32_t>(before[experts] + label.entry);
+      const auto row = by_rank ? entry : static_cast<int32_t>(before[expert] + label.place);
       // These came over the network.
       if (kFar && (greater<uint32_t>(row, entry) >= static_cast<uint32_t>(plan.rows) ||
                    label.ordinal >= label.siblings || label.siblings > plan.top_k)) {
@@ -195,7 +202,7 @@ class Spreading {
         if constexpr (kFar || kOpen) {
           plan.slots[row] = static_cast<uint8_t>(i % plan.per_token);
         }
-        if (a_.row_weights != nullptr) {
+        if (a_.row_weights != nullptr && !by_rank) {
           a_.row_weights[row] = label.weight;
         }
         if (label.ordinal == 0 && (!kOpen || token < visited)) {
@@ -207,6 +214,29 @@ class Spreading {
     for_lanes(ex, records ? visited : 0, [&](int token) {
       if (batch.count[token] == 0) {
         visits[token * ex.ranks()] = {};
+      }
+    });
+    if (by_rank && records) {
+      list_slots(ex, chunk.tokens, label_at);
+    }
+  }
+
+  // Gives each of the batch's rows the ids and weights of all its token's slots.
+  template <class Executor, class LabelAt>
+  CROSSDOCK_SHARED void list_slots(Executor& ex, int tokens, LabelAt label_at) const {
+    const Plan& plan = a_.plan;
+    for_lanes(ex, tokens * plan.top_k, [&](int i) {
+      const int slot = i % plan.per_token;
+      if (ex.batch().count[i / plan.per_token] == 0) {
+        return;
+      }
+      const Label label = label_at(i);
+      const int expert = label.expert - plan.placement.first(ex.rank());
+      const bool is_here = expert >= 0 && expert < plan.placement.count(ex.rank());
+      const int64_t at = (int64_t{ex.batch().index[i - slot]} * plan.top_k) + slot;
+      a_.row_ids.set(at, is_here ? expert : -1);
+      if (a_.row_weights != nullptr) {
+        a_.row_weights[at] = is_here ? label.weight : 0;
       }
     });
   }
@@ -246,13 +276,37 @@ class Spreading {
         });
   }
 
-  // An open pass zeroes each expert's padding, in all of its results.
+  // An open pass zeroes each expert's padding, in all of its results. By rank there is none, but rows that
+  // are not in use must name no expert.
   [[nodiscard]] constexpr uint32_t chores(int rank, bool refused) const {
+    if (lists_slots()) {
+      return a_.plan.ledger.has_capacity ? ceil_div(a_.plan.rows, kRowsPerChore) : 0;
+    }
     return a_.plan.ledger.has_gaps && !refused ? a_.plan.placement.count(rank) : 0;
   }
 
   template <class Executor>
-  CROSSDOCK_SHARED void do_chore(Executor& ex, uint32_t expert) const {
+  CROSSDOCK_SHARED void do_chore(Executor& ex, uint32_t chore, bool refused) const {
+    lists_slots() ? blank_spare_rows(ex, chore, refused) : zero_gap(ex, chore);
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void blank_spare_rows(Executor& ex, int64_t chore, bool refused) const {
+    const Plan& plan = a_.plan;
+    const int64_t first =
+        greater(chore * kRowsPerChore, refused ? 0 : plan.ledger.summary->rows) * plan.top_k;
+    const int64_t slots = (lesser<int64_t>((chore + 1) * kRowsPerChore, plan.rows) * plan.top_k) - first;
+    if (slots <= 0) {
+      return;
+    }
+    ex.fill(a_.row_ids.span(first, slots), std::byte{0xff});
+    if (a_.row_weights != nullptr) {
+      ex.fill({reinterpret_cast<std::byte*>(a_.row_weights + first), slots * sizeof(float)}, std::byte{0});
+    }
+  }
+
+  template <class Executor>
+  CROSSDOCK_SHARED void zero_gap(Executor& ex, uint32_t expert) const {
     const Gap gap = a_.plan.ledger.gaps[expert];
     if (gap.rows == 0) {
       return;
@@ -273,6 +327,8 @@ class Spreading {
       });
     });
   }
+
+  static constexpr int kRowsPerChore = 256;
 
   Arguments a_;
   bool labelled_;

@@ -66,7 +66,7 @@ class Summing {
   static constexpr uint32_t chores(int /*rank*/, bool refused) { return refused ? 1 : 0; }
 
   template <class Executor>
-  CROSSDOCK_SHARED void do_chore(Executor& ex, uint32_t /*chore*/) const {
+  CROSSDOCK_SHARED void do_chore(Executor& ex, uint32_t /*chore*/, bool /*refused*/) const {
     for_each_result(ex.context, [&](Span span) { ex.fill(span, std::byte{0xff}); });
   }
 

@@ -68,16 +68,16 @@ Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& t
   check_options(options, experts);
   const int64_t capacity = options.capacity.value_or(0);
   const auto backend = Backend::with_id(experts.group);
-  Routing routing(
-      {.group = experts.group,
-       .number = backend->routings(options.capacity.has_value()),
-       .flags = flag(options.capacity.has_value(), kWithCapacity) | flag(options.align > 1, kPadded) |
-                flag(freight.has_scales(), kWithScales) | flag(options.traced, kTraced),
-       .seats = experts.seats,
-       .top_k = topk_ids.size(1),
-       .tokens = x.size(0),
-       .rows_per_expert = options.apart ? capacity : 0},
-      x.device());
+  Routing routing({.group = experts.group,
+                   .number = backend->routings(options.capacity.has_value()),
+                   .flags = flag(options.capacity.has_value(), kWithCapacity) |
+                            flag(options.align > 1, kPadded) | flag(freight.has_scales(), kWithScales) |
+                            flag(options.traced, kTraced) | flag(options.by_rank, kByRank),
+                   .seats = experts.seats,
+                   .top_k = topk_ids.size(1),
+                   .tokens = x.size(0),
+                   .rows_per_expert = options.apart ? capacity : 0},
+                  x.device());
   routing.check_weights("topk_weights", topk_weights, topk_ids.sizes());
   const at::Tensor ids = dense(topk_ids);
   const MaybeTensor weights = dense_if_any(topk_weights);
@@ -91,11 +91,10 @@ Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& t
                         flag(weights.has_value(), kWeighted);
   Consignment consignment{
       .route = {.plan = start,
-                .ids = ids.data_ptr(),
-                .wide_ids = ids.scalar_type() == at::kLong,
+                .ids = ids_in(ids),
                 .offsets = data_of<int32_t>(result.offsets),
                 .counts = data_of<int32_t>(result.counts),
-                .seating = {Divisor(options.align), static_cast<int>(capacity), options.apart, options.once},
+                .seating = {Divisor(options.align), static_cast<int>(capacity), options.apart},
                 .replicas = data_of<int32_t>(experts.replicas),
                 .id_count = experts.count},
       .spread = {.plan = start},
@@ -107,13 +106,20 @@ Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& t
   auto make_room = [&](int64_t rows, int64_t most_tokens, int64_t visited_tokens) {
     routing.make_room(rows, most_tokens, visited_tokens);
     freight.allocate(rows, routing.header().rows_per_expert);
-    result.weights = weights ? MaybeTensor(routing.allocate(rows, at::kFloat)) : std::nullopt;
+    const std::array sizes{rows, ids.size(1)};
+    if (weights) {
+      result.weights = routing.allocate({sizes.data(), options.by_rank ? 2U : 1U}, at::kFloat);
+    }
+    if (options.by_rank) {
+      result.ids = routing.allocate(sizes, ids.scalar_type());
+    }
     consignment.spread = {.plan = routing.plan(),
                           .row_bytes = freight.row_bytes(),
                           .tokens = data_of(x),
                           .rows = data_of(freight.rows),
                           .token_weights = data_of<float>(weights),
                           .row_weights = data_of<float>(result.weights),
+                          .row_ids = result.ids ? ids_in(*result.ids) : Ids{},
                           .scales = freight.scales()};
   };
   auto find_size = [&](Engine& engine) {
@@ -140,6 +146,9 @@ Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& t
     if (!options.async) {
       consignment(engine);
     }
+    if (options.traced) {
+      result.counts_on_host = engine.last_counts(experts.held);
+    }
   };
 
   if (options.capacity) {
@@ -153,7 +162,7 @@ Dispatched dispatch(const Experts& experts, Freight freight, const at::Tensor& t
     const MaybeTensor sums = options.capacity ? std::nullopt : MaybeTensor(consignment.sums);
     result.work = routing.run("crossdock:dispatch", options.async,
                               {x, freight.token_scales(), ids, weights, experts.replicas, sums, freight.rows,
-                               freight.row_scales, result.weights, result.offsets, result.counts},
+                               freight.row_scales, result.weights, result.ids, result.offsets, result.counts},
                               std::move(consignment));
   }
   if (experts.replicas && !options.async) {

@@ -23,8 +23,8 @@ struct DispatchOptions {
   bool rows_need_grad = false;
   bool weights_need_grad = false;
   bool async = false;
-  bool once = false;    // as in Counting::Seating
-  bool traced = false;  // the routing can tell each row's origin
+  bool traced = false;   // the routing can tell each row's origin
+  bool by_rank = false;  // as in Ledger; it takes no user's placement, `align` or `apart`
 };
 
 struct Dispatched {
@@ -35,6 +35,8 @@ struct Dispatched {
   at::Tensor counts;
   Routing::Tensors routing;
   WorkPtr work;
+  MaybeTensor ids;                      // by rank
+  std::vector<int32_t> counts_on_host;  // if it is traced, and has no capacity
 };
 
 // Makes a routing, and moves the first rows by it.

@@ -132,15 +132,28 @@ void bind_routing(py::module_& module) {
       [](const at::Tensor& x, const MaybeTensor& weights, const at::Tensor& ids, const MaybeTensor& scales,
          const MaybeTensor& replicas, const std::array<int64_t, 6>& experts, std::optional<int64_t> capacity,
          int64_t align, bool apart, uint8_t format, bool column_major, bool rows_need_grad,
-         bool weights_need_grad, bool async, bool once, bool traced) {
+         bool weights_need_grad, bool async) {
         const auto [group, ranks, count, held, seats, hash] = experts;
-        const Dispatched d =
-            dispatch({group, static_cast<int>(count), static_cast<int>(held), replicas,
-                      static_cast<int>(seats), static_cast<uint64_t>(hash)},
-                     freight_of(x, scales, format, column_major), ids, weights,
-                     {capacity, align, apart, rows_need_grad, weights_need_grad, async, once, traced});
+        const Dispatched d = dispatch({group, static_cast<int>(count), static_cast<int>(held), replicas,
+                                       static_cast<int>(seats), static_cast<uint64_t>(hash)},
+                                      freight_of(x, scales, format, column_major), ids, weights,
+                                      {capacity, align, apart, rows_need_grad, weights_need_grad, async});
         return std::tuple(d.rows, d.scales, d.weights, d.offsets, d.counts, d.routing.header, d.routing.sent,
                           d.routing.received, d.work);
+      },
+      WithoutGil());
+  module.def(
+      "dispatch_traced",
+      [](const at::Tensor& x, const MaybeTensor& scales, const at::Tensor& ids, const MaybeTensor& weights,
+         const std::tuple<int64_t, int, int>& experts, std::optional<int64_t> capacity, int64_t align,
+         bool apart, uint8_t format, bool column_major, bool by_rank) {
+        const auto [group, count, held] = experts;
+        const Dispatched d = dispatch(
+            {.group = group, .count = count, .held = held, .seats = count},
+            freight_of(x, scales, format, column_major), ids, weights,
+            {.capacity = capacity, .align = align, .apart = apart, .traced = true, .by_rank = by_rank});
+        return std::tuple(d.rows, d.scales, d.ids, d.weights, d.offsets, d.counts,
+                          std::array{d.routing.header, d.routing.sent, d.routing.received}, d.counts_on_host);
       },
       WithoutGil());
   module.def(
@@ -160,12 +173,6 @@ void bind_routing(py::module_& module) {
       },
       WithoutGil());
   module.def("count_ids", &count_ids, WithoutGil());
-  module.def(
-      "localise_ids",
-      [](const at::Tensor& words, const at::Tensor& rows_in_use, int first, int count, int top_k, bool wide) {
-        return localise_ids(words, rows_in_use, {first, count}, top_k, wide);
-      },
-      WithoutGil());
   module.def("first_expert",
              [](int experts, int ranks, int rank) { return Placement{experts, ranks}.first(rank); });
   module.attr("MAX_EXPERTS") = kMaxExperts;

@@ -64,7 +64,8 @@ Plan Routing::plan() const {
                    .gaps = reinterpret_cast<Gap*>(sent + 16 + ranks + 1),
                    .visited_tokens = static_cast<int>(header_.visited_tokens),
                    .has_gaps = (header_.flags & kPadded) != 0,
-                   .has_capacity = (header_.flags & kWithCapacity) != 0};
+                   .has_capacity = (header_.flags & kWithCapacity) != 0,
+                   .by_rank = (header_.flags & kByRank) != 0};
   }
   if (tensors_.received.defined()) {
     plan.visits = data_of<Visit>(tensors_.received);

@@ -12,15 +12,15 @@ const char* look_up(Enum value, const std::array<const char*, kCount>& names) {
 }
 
 std::string describe_routed(const Signature& s) {
-  return text("routing ", s.routing, ", ", name(s.dtype), ", width ", s.elements, ", top-", int{s.top_k},
-              " of ", s.experts, " experts", (s.flags & kWeighted) != 0 ? ", weighted" : "",
-              (s.flags & kRowsNeedGrad) != 0 ? ", requires_grad" : "",
-              (s.flags & kWeightsNeedGrad) != 0 ? ", weights with requires_grad" : "",
-              (s.flags & kWithCapacity) != 0 ? ", with capacity" : "",
-              (s.flags & kPadded) != 0 ? ", aligned" : "",
-              (s.flags & kWithScales) != 0 ? ", with scales" : "",
-              (s.flags & kTraced) != 0 ? ", through deep_ep" : "",
-              s.root != 0 ? text(", layout that hashes to ", s.root) : "");
+  return text(
+      "routing ", s.routing, ", ", name(s.dtype), ", width ", s.elements, ", top-", int{s.top_k}, " of ",
+      s.experts, " experts", (s.flags & kWeighted) != 0 ? ", weighted" : "",
+      (s.flags & kRowsNeedGrad) != 0 ? ", requires_grad" : "",
+      (s.flags & kWeightsNeedGrad) != 0 ? ", weights with requires_grad" : "",
+      (s.flags & kWithCapacity) != 0 ? ", with capacity" : "", (s.flags & kPadded) != 0 ? ", aligned" : "",
+      (s.flags & kWithScales) != 0 ? ", with scales" : "",
+      (s.flags & kTraced) != 0 ? ", through deep_ep" : "", (s.flags & kByRank) != 0 ? ", by rank" : "",
+      s.root != 0 ? text(", layout that hashes to ", s.root) : "");
 }
 
 std::string describe_collective(const Signature& s) {

@@ -54,6 +54,7 @@ inline constexpr uint8_t kWithCapacity = 8;
 inline constexpr uint8_t kPadded = 16;
 inline constexpr uint8_t kWithScales = 32;
 inline constexpr uint8_t kTraced = 64;
+inline constexpr uint8_t kByRank = 128;
 
 struct Signature {
   Kind kind = Kind::kBarrier;

@@ -66,12 +66,13 @@ struct Status {
   // Written by executors.
   uint32_t faulted;   // a flag for `fault`
   uint32_t holding;   // a failed kernel is holding its stream until the process ends
-  uint64_t reported;  // the last launch that the host waited for; a flag for `route`
+  uint64_t reported;  // the last launch that the host waited for; a flag for `route` and `counts`
   Fault fault;
   RouteSummary route;
   uint32_t refused;  // a flag for `refusal`, which the host clears
   RouteSummary refusal;
   Stall stall;
+  std::array<int32_t, kMaxExperts> counts;  // of this rank's experts, if the route's plan is open
 };
 
 Error explain(const Fault& fault, const Roster& roster);

@@ -178,7 +178,7 @@ int load_kernels(const cudaDeviceProp& gpu) {
   load(direct_kernel<Bundle>);
   load(upload_kernel);
   load_packing();
-  load_id_work();
+  load_census();
   return load_team_kernels(gpu.sharedMemPerBlockOptin, static_cast<Job*>(nullptr));
 }
 

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "algorithms/ids.h"
+#include "algorithms/census.h"
 #include "algorithms/job.h"
 
 namespace crossdock::gpu {
@@ -23,8 +23,8 @@ void launch(const Context& context, const Job& job, const Grid& grid, cudaStream
 void load_packing();
 void launch_packing(std::span<const Packing> packings, bool unpacks, cudaStream_t stream);
 
-void load_id_work();
-void launch_id_work(const IdWork& work, int64_t rows, cudaStream_t stream);
+void load_census();
+void launch_census(const Census& census, int64_t tokens, cudaStream_t stream);
 
 // Copies whole words to the GPU in kernel arguments, which a CUDA graph captures by value.
 void upload(void* to, std::span<const std::byte> from, cudaStream_t stream);

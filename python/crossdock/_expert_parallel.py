@@ -69,7 +69,7 @@ def _dispatch_by_cheapest_way(
     if is_watched(*inputs[:4]):
         results = torch.ops.crossdock.dispatch(*inputs)
         return lambda: results, None
-    *native, work = _operators.start_dispatch(inputs, bool(async_op))
+    *native, work = _native.dispatch(*inputs, bool(async_op))
     results = _operators.as_outputs(inputs, native, with_empties=False)
     if not needs_grad:
         return lambda: results, work

@@ -98,15 +98,8 @@ def as_outputs(inputs: Sequence[Any], results: Sequence[Any], with_empties: bool
     return rows, *([_or_empty(tensor, x) for tensor in optional] if with_empties else optional), *rest
 
 
-def start_dispatch(
-    inputs: Sequence[Any], async_op: bool, once: bool = False, traced: bool = False
-) -> tuple[Any, ...]:
-    """Takes the operator's inputs. The last result is the Work."""
-    return _native.dispatch(*inputs, async_op, once, traced)
-
-
 def _dispatch(*inputs: Any) -> tuple[Tensor, ...]:
-    return as_outputs(inputs, start_dispatch(inputs, False)[:-1])
+    return as_outputs(inputs, _native.dispatch(*inputs, False)[:-1])
 
 
 def _fake_scales(

@@ -9,6 +9,14 @@ from crossdock._capture import Vintage
 from crossdock._operators import BLOCK, Dispatched
 
 
+def _exponents(scales: Tensor) -> Tensor:
+    """As int32. Inductor cannot view column-major words as bytes."""
+    if scales.dtype != torch.int32:
+        return scales.view(torch.uint8).int()
+    shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=scales.device)
+    return ((scales[..., None] >> shifts) & 255).flatten(-2)
+
+
 class _Dequantize(torch.autograd.Function):
     """The gradient goes to the stand-in as it is, so it keeps its precision."""
 
@@ -16,8 +24,7 @@ class _Dequantize(torch.autograd.Function):
     def forward(ctx: Any, stand_in: Tensor, data: Tensor, scales: Tensor) -> Tensor:
         whole_blocks, rest = divmod(data.shape[-1], BLOCK)
         if scales.dtype != torch.float32:
-            exponents = scales.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-            scales = (exponents.int() << 23).view(torch.float32)
+            scales = (_exponents(scales) << 23).view(torch.float32)
         rows = data.to(stand_in.dtype)
         blocks = rows[..., : whole_blocks * BLOCK].unflatten(-1, (whole_blocks, BLOCK))
         blocks.mul_(scales[..., :whole_blocks, None])

@@ -77,7 +77,7 @@ class Layer {
     prefixes.before_owner = before_owner.data();
     std::vector<int32_t> offsets(local);
     std::vector<int32_t> counts(local);
-    Counting::Arguments route{plan_, prefixes, ids_.data(), false, offsets.data(), counts.data()};
+    Counting::Arguments route{plan_, prefixes, {ids_.data(), false}, offsets.data(), counts.data()};
     if (problem_.align > 0) {
       spread_with_capacity(route);
       return offsets;

@@ -12,7 +12,7 @@ from torch import Tensor
 from crossdock import _native
 from crossdock._operators import ScaleFormat
 from crossdock.compat.deep_ep._base import WINDOW_BYTES, BufferBase, refuse
-from crossdock.compat.deep_ep._routes import Derived, RowPerExpert, RowPerRank, Tokens
+from crossdock.compat.deep_ep._routes import Blocks, Derived, RowPerExpert, RowPerRank, Tokens
 from crossdock.compat.deep_ep.utils import EventHandle, EventOverlap
 
 
@@ -36,14 +36,15 @@ class Config:
 @dataclass
 class NormalHandle:
     route: RowPerRank
-    traffic: Tensor | None  # on the host: [source, destination]
 
     def __getitem__(self, index: int) -> Tensor:
-        if index != 0 or self.traffic is None:
-            raise IndexError(
-                "Crossdock's handle has only the rank prefix matrix, and none with num_worst_tokens"
-            )
-        return self.traffic.cumsum(0, dtype=torch.int32).to(self.route.counts.device)
+        """As in DeepEP, only this rank's column is filled in."""
+        if index != 0:
+            raise IndexError("Crossdock's handle has only the rank prefix matrix")
+        blocks, arrivals = self.route.blocks, self.route.origins().arrivals_by_rank
+        matrix = arrivals.new_zeros(blocks.ranks, blocks.ranks)
+        matrix[:, blocks.backend.rank()] = arrivals
+        return matrix
 
 
 @dataclass
@@ -187,22 +188,31 @@ class Buffer(BufferBase):
             raise ValueError("a dispatch needs a handle, or the three tensors of get_dispatch_layout")
         blocks = self._blocks(len(num_tokens_per_expert))
 
-        def work() -> tuple[Any, ...]:
-            traffic, counts = (
-                (None, []) if num_worst_tokens else blocks.census(num_tokens_per_rank, num_tokens_per_expert)
-            )
-            capacity = num_worst_tokens if traffic is None else int(traffic[:, self.rank].sum())
-            if topk_idx is None:
-                by_rank, ids = self._blocks(self.group_size), _ranks_of_tokens(is_token_in_rank)
-                rows, route = RowPerRank.dispatch(by_rank, x, ids, None, capacity)
-                return rows, None, None, counts, route, traffic
-            rows, route = RowPerRank.dispatch(blocks, x, topk_idx, topk_weights, capacity)
-            return rows, *route.ids_and_weights(topk_idx.dtype), counts, route, traffic
+        capacity = num_worst_tokens or None
 
-        inputs = x, num_tokens_per_rank, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
-        (*received, counts, route, traffic), event = self._launch(work, inputs, previous_event, async_finish)
+        def work() -> tuple[Any, ...]:
+            if topk_idx is None:
+                return self._dispatch_without_ids(
+                    blocks, x, is_token_in_rank, num_tokens_per_expert, capacity
+                )
+            *received, route = RowPerRank.dispatch(blocks, x, topk_idx, topk_weights, capacity)
+            return *received, route.counts_on_host, route
+
+        inputs = x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
+        (*received, counts, route), event = self._launch(work, inputs, previous_event, async_finish)
         counts = [count + -count % expert_alignment for count in counts]
-        return *received, counts, NormalHandle(route, traffic), event
+        return *received, counts, NormalHandle(route), event
+
+    def _dispatch_without_ids(
+        self, blocks: Blocks, x: Tokens, in_rank: Tensor, per_expert: Tensor, capacity: int | None
+    ) -> tuple[Any, ...]:
+        totals = per_expert[:0]
+        if capacity is None:
+            totals = per_expert.clone()
+            self._backend.allreduce([totals], dist.AllreduceOptions()).wait()
+        ranks = self._blocks(self.group_size)
+        rows, _, _, route = RowPerRank.dispatch(ranks, x, _ranks_of_tokens(in_rank), None, capacity)
+        return rows, None, None, totals[blocks.first : blocks.first + blocks.held].tolist(), route
 
     def combine(
         self,
@@ -264,7 +274,7 @@ class Buffer(BufferBase):
         )
 
         def work() -> tuple[Tokens, RowPerExpert]:
-            rows, _, route = RowPerExpert.dispatch(
+            rows, _, _, route = RowPerExpert.dispatch(
                 self._blocks(num_experts),
                 x,
                 topk_idx,

@@ -1,5 +1,6 @@
 """DeepEP V2."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,6 @@ class EPHandle:
     num_max_tokens_per_rank: int
     num_sms: int
     is_exact: bool
-    counts_on_host: list[int] | None
 
     @property
     def do_expand(self) -> bool:
@@ -44,14 +44,11 @@ class EPHandle:
     @Derived
     def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
         self.route.await_plan()
-        return self.route.expert_counts()
+        return self.route.counts
 
-    @Derived
+    @functools.cached_property
     def num_recv_tokens_per_expert_list(self) -> list[int]:
-        if not self.is_exact:
-            return []
-        counts = self.counts_on_host or self.num_unaligned_recv_tokens_per_expert.tolist()
-        return [count + -count % self.expert_alignment for count in counts]
+        return [count + -count % self.expert_alignment for count in self.route.counts_on_host]
 
     @Derived
     def psum_num_recv_tokens_per_expert(self) -> Tensor:
@@ -181,49 +178,41 @@ class ElasticBuffer(BufferBase):
         if handle is None and not is_exact and len(ids) > limit:
             raise ValueError(f"x has {len(ids)} tokens, but num_max_tokens_per_rank is {limit}")
 
-        def expanded(blocks: Blocks) -> tuple[Any, ...]:
-            capacity = (
-                None if is_exact else worst_case(self.num_ranks * limit, ids.shape[1], blocks.held, align)
-            )
-            column_major = use_tma_aligned_col_major_sf
-            rows, weights, route = RowPerExpert.dispatch(
-                blocks, x, ids, topk_weights, capacity=capacity, align=align, column_major=column_major
-            )
-            return rows, None, weights, route, None
+        column_major = use_tma_aligned_col_major_sf
 
-        def by_rank(blocks: Blocks) -> tuple[Any, ...]:
-            traffic, counts = blocks.census(*blocks.count(ids)[:2]) if is_exact else (None, None)
-            capacity = self.num_ranks * limit if traffic is None else int(traffic[:, self.rank_idx].sum())
-            rows, route = RowPerRank.dispatch(
-                blocks, x, ids, topk_weights, capacity, use_tma_aligned_col_major_sf
+        def fresh(blocks: Blocks) -> tuple[Any, ...]:
+            tokens = self.num_ranks * limit
+            if not do_expand:
+                return by_rank(blocks, None if is_exact else tokens)
+            capacity = None if is_exact else worst_case(tokens, ids.shape[1], blocks.held, align)
+            return RowPerExpert.dispatch(
+                blocks, x, ids, topk_weights, capacity, align=align, column_major=column_major
             )
-            return rows, *route.ids_and_weights(ids.dtype), route, counts
+
+        def by_rank(blocks: Blocks, capacity: int | None) -> tuple[Any, ...]:
+            return RowPerRank.dispatch(blocks, x, ids, topk_weights, capacity, column_major=column_major)
 
         def again(route: RowPerExpert | RowPerRank) -> tuple[Any, ...]:
-            rows = route.again(x, use_tma_aligned_col_major_sf)
-            weights = None if topk_weights is None else route.weights_of_rows(topk_weights)
-            row_ids = route.ids_and_weights(ids.dtype)[0] if isinstance(route, RowPerRank) else None
-            return rows, row_ids, weights, route, None
+            if isinstance(route, RowPerRank):
+                # The same ids give the same rows, and those get their ids and weights in the one launch.
+                return *by_rank(route.blocks, route.rows)[:-1], route
+            rows = route.again(x, column_major)
+            return rows, None, None if topk_weights is None else route.weights_of_rows(topk_weights), route
 
         def work() -> tuple[Any, ...]:
             # There is no epilogue, so all of it waits.
             if previous_event_before_epilogue is not None:
                 previous_event_before_epilogue.current_stream_wait()
-            if handle is None:
-                *received, route, counts = (expanded if do_expand else by_rank)(
-                    self._blocks(num_experts or 0)
-                )
-            else:
-                *received, route, counts = again(handle.route)
+            results = fresh(self._blocks(num_experts or 0)) if handle is None else again(handle.route)
             if cumulative_local_expert_recv_stats is not None:
-                cumulative_local_expert_recv_stats.add_(route.expert_counts())
-            return *received, route, ids.clone() if handle is None and do_handle_copy else ids, counts
+                cumulative_local_expert_recv_stats.add_(results[-1].counts)
+            return *results, ids.clone() if handle is None and do_handle_copy else ids
 
         inputs = x, ids, topk_weights, cumulative_local_expert_recv_stats, handle and handle.route
         results, event = self._launch(work, inputs, previous_event, async_with_compute_stream)
-        rows, row_ids, weights, route, kept_ids, counts = results
+        rows, row_ids, weights, route, kept_ids = results
         self._device = ids.device
-        handle = handle or EPHandle(route, kept_ids, align, limit, num_sms or NOMINAL_SMS, is_exact, counts)
+        handle = handle or EPHandle(route, kept_ids, align, limit, num_sms or NOMINAL_SMS, is_exact)
         return rows, row_ids, weights, handle, event
 
     def combine(
