@@ -1,15 +1,20 @@
 # setup.py drives this for the extension. The C++ tests need neither PyTorch nor CUDA.
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 4.4)
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(crossdock VERSION ${version} LANGUAGES CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "Crossdock needs GCC 16 or newer, and ${CMAKE_CXX_COMPILER} is "
+                      "${CMAKE_CXX_COMPILER_VERSION}: set CXX to a newer one.")
+endif()
 
 set(CROSSDOCK_TORCH_DIR "" CACHE PATH "The torch package to build the extension against")
 set(CROSSDOCK_ARCHITECTURES "" CACHE STRING "GPU architectures, in CMake's form; none: no CUDA")
 set(CROSSDOCK_SANITIZER "" CACHE STRING "For example thread, or address,undefined")
 option(CROSSDOCK_TESTS "Build the C++ tests" OFF)
 
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -88,7 +93,9 @@ set_source_files_properties(csrc/cpu/movers.cpp PROPERTIES
 
 if(CROSSDOCK_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES ${CROSSDOCK_ARCHITECTURES})
-  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD 23)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   enable_language(CUDA)
   add_library(crossdock_cuda STATIC

@@ -15,7 +15,7 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
 OLDEST_TORCH = (2, 11)
-OLDEST_NVCC = (12, 8)
+OLDEST_NVCC = (13, 4)  # the first that takes GCC 16
 OLDEST_GPU = 80
 DEFAULT_ARCHITECTURES = "8.0 9.0 10.0 12.0+PTX"
 
@@ -47,6 +47,10 @@ def find_torch() -> dict[str, Any]:
     torch: dict[str, Any] = json.loads(probe.stdout.splitlines()[-1])
     if tuple(map(int, torch["version"].split(".")[:2])) < OLDEST_TORCH:
         sys.exit(f"Crossdock needs PyTorch 2.11 or newer, and this is {torch['version']}.")
+    if torch["cuda"] and int(torch["cuda"].split(".")[0]) < OLDEST_NVCC[0]:
+        sys.exit(
+            f"Crossdock needs a PyTorch for CUDA 13, as PyPI's is, and this one uses CUDA {torch['cuda']}."
+        )
     return torch
 
 
@@ -69,7 +73,7 @@ def architectures(torch: dict[str, Any]) -> str:
 
 
 def installed_nvcc(cuda: str) -> str | None:
-    """The machine's nvcc, if it knows the default architectures and has PyTorch's major version of CUDA."""
+    """The machine's nvcc, if it is new enough and has PyTorch's major version of CUDA."""
     home = os.environ.get("CUDA_HOME")
     nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else None)
     report = subprocess.check_output([nvcc, "--version"], text=True) if nvcc else ""
@@ -82,11 +86,8 @@ def compiler_packages(cuda: str | None) -> list[str]:
     """What pip must fetch for the build where the machine has no nvcc that fits."""
     if cuda is None or installed_nvcc(cuda):
         return []
-    if int(cuda.split(".")[0]) < 13:
-        sys.exit(
-            f"This PyTorch uses CUDA {cuda}: install the CUDA Toolkit 12.8 or 12.9 and set CUDA_HOME to it."
-        )
-    return [f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={cuda}.*"]
+    major, oldest = int(cuda.split(".")[0]), ".".join(map(str, OLDEST_NVCC))
+    return [f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={major}.*,>={oldest}"]
 
 
 def find_nvcc(cuda: str) -> str:
@@ -94,7 +95,7 @@ def find_nvcc(cuda: str) -> str:
         return nvcc
     for package in metadata.distributions(name="nvidia-cuda-nvcc"):
         return next(str(file.locate()) for file in package.files or [] if file.name == "nvcc")
-    sys.exit(f"No nvcc for CUDA {cuda} was found: set CUDA_HOME, or build without --no-build-isolation.")
+    sys.exit("No nvcc of CUDA 13.4 or newer was found: set CUDA_HOME, or build without --no-build-isolation.")
 
 
 class BuildWithCMake(build_ext):

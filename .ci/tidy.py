@@ -11,6 +11,8 @@ import torch
 
 # Where PyTorch's own wheels put CUDA's headers, if the machine has no toolkit.
 CUDA = os.environ.get("CUDA_HOME") or str(Path(torch.__path__[0], "../nvidia/cu13"))
+# For the standard library that the build uses.
+GCC = Path(subprocess.check_output(["g++", "-print-libgcc-file-name"], text=True)).parent
 SYSTEM = [
     f"{torch.__path__[0]}/include",
     sysconfig.get_path("include"),
@@ -20,7 +22,8 @@ SYSTEM = [
 ]
 FLAGS = [
     *(
-        "-std=c++20",
+        "-std=c++23",
+        f"--gcc-install-dir={GCC}",
         "-Icsrc",
         "-DCROSSDOCK_WITH_CUDA",
         "-DCROSSDOCK_WITH_VERBS",

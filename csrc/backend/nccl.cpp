@@ -74,9 +74,9 @@ std::unique_ptr<Nccl> Nccl::start_if_chosen(const Meeting& meeting, const Settin
     throw Error(*error);
   }
   if (static std::atomic<bool> said = false; !asked && meeting.roster.rank == 0 && !said.exchange(true)) {
-    std::fprintf(stderr, "%s. CROSSDOCK_COLLECTIVES=native or nccl silences this.\n",
-                 error ? text(error->what(), ". CUDA collectives use TCP").c_str()
-                       : "crossdock: the hosts have no RDMA verbs, so NCCL runs the CUDA collectives");
+    say(error ? text(error->what(), ". CUDA collectives use TCP")
+              : "crossdock: the hosts have no RDMA verbs, so NCCL runs the CUDA collectives",
+        ". CROSSDOCK_COLLECTIVES=native or nccl silences this.");
   }
   return error ? nullptr
                : std::make_unique<Nccl>(std::move(backend), meeting.alarm, device, settings.on_error);
@@ -110,7 +110,7 @@ bool Nccl::takes(Reduction reduction) {
   constexpr std::array kTypes{DType::kFloat64, DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                               DType::kInt8,    DType::kUInt8,   DType::kInt32,   DType::kInt64};
   return reduction.is_copy() ||
-         (reduction.op < ReduceOp::kAnd && std::ranges::find(kTypes, reduction.dtype) != kTypes.end());
+         (reduction.op < ReduceOp::kAnd && std::ranges::contains(kTypes, reduction.dtype));
 }
 
 void Nccl::run(const Operation& operation, Reduction reduction, std::chrono::milliseconds timeout) {
@@ -135,7 +135,7 @@ void Nccl::run(const Operation& operation, Reduction reduction, std::chrono::mil
   auto reducing = [&](auto options) {
     constexpr std::array kOps{c10d::ReduceOp::SUM, c10d::ReduceOp::AVG, c10d::ReduceOp::PRODUCT,
                               c10d::ReduceOp::MIN, c10d::ReduceOp::MAX};
-    options.reduceOp = kOps[static_cast<int>(reduction.op) - static_cast<int>(ReduceOp::kSum)];
+    options.reduceOp = kOps[std::to_underlying(reduction.op) - std::to_underlying(ReduceOp::kSum)];
     return options;
   };
   auto rooted = [&](auto options) {

@@ -24,7 +24,7 @@ DType dtype_of(at::ScalarType type) {
 
 DType dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
 
-at::ScalarType scalar_type_of(DType dtype) { return kScalarTypes.at(static_cast<size_t>(dtype) - 1); }
+at::ScalarType scalar_type_of(DType dtype) { return kScalarTypes.at(std::to_underlying(dtype) - 1); }
 
 Arithmetic::Arithmetic(ReduceOp op, at::ScalarType type) : type_(type), carrier_(type) {
   const bool bitwise = op >= ReduceOp::kAnd;

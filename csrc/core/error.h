@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -35,6 +36,12 @@ std::string text(const Parts&... parts) {
   std::ostringstream out;
   (out << ... << parts);
   return out.str();
+}
+
+// A line on stderr. Unlike std::println, it does not throw if that is closed.
+template <class... Parts>
+void say(const Parts&... parts) {
+  std::fputs(text(parts..., '\n').c_str(), stderr);
 }
 
 // `consequence`, blamed on those who are at fault for `cause`.

@@ -5,7 +5,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <iomanip>
+#include <format>
 
 #include "core/printing.h"
 #include "transport/per_process.h"
@@ -153,7 +153,7 @@ Answer Beacon::answer(const Question& question) const {
   describe_activity(all, answer);
   for (const auto& [started_ns, line] : recent_operations(all, lesser(question.recent, Journal::kLength))) {
     const double seconds = static_cast<double>(host_nanoseconds() - started_ns) / 1e9;
-    answer.recent += text("\n    ", std::fixed, std::setprecision(3), seconds, " s ago: ", line);
+    answer.recent += std::format("\n    {:.3f} s ago: {}", seconds, line);
   }
   if (question.wants_directory != 0) {
     Post merged("", 0, nullptr);

@@ -4,7 +4,6 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <cstdlib>
 
 #include "core/interrupt.h"
@@ -27,10 +26,8 @@ constexpr Clock::duration kGrace = 1s;
 }  // namespace
 
 void end_process(const Error& cause, const Meeting& meeting) {
-  std::fprintf(stderr,
-               "%s\ncrossdock: ending rank %d so that no GPU work uses partial results "
-               "(CROSSDOCK_ON_ERROR=raise raises instead)\n",
-               cause.what(), meeting.roster.global_ranks[meeting.roster.rank]);
+  say(cause.what(), "\ncrossdock: ending rank ", meeting.roster.global_ranks[meeting.roster.rank],
+      " so that no GPU work uses partial results (CROSSDOCK_ON_ERROR=raise raises instead)");
   meeting.lookout->fail_everywhere(cause);
   std::_Exit(EXIT_FAILURE);
 }

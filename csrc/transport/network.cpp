@@ -1,7 +1,6 @@
 #include "transport/network.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <filesystem>
 
 #include "transport/tcp_wire.h"
@@ -129,7 +128,7 @@ void Network::give_up_verbs(const Error& why) {
 
 void Network::say_once(std::atomic<bool>& said, const Error& why, const char* instead) const {
   if (mesh_.roster().rank == 0 && !said.exchange(true)) {
-    std::fprintf(stderr, "%s. %s\n", why.what(), instead);
+    say(why.what(), ". ", instead);
   }
 }
 
