@@ -29,7 +29,9 @@ class AllReduce : public Collective {
     const Flight flight = geometry.flight(lanes, slot, ranks + 1, chunks);
     ring_ = {geometry.layout.payload(), slot, flight.depth};
     inboxes_ = {ring_.offset + (slot * flight.depth), slot, flight.depth};
-    pipeline_ = {chunks, flight.lag, {ranks - 1, rooted && pulls ? 0U : 1U, pulls ? ranks - 1 : 0}};
+    // A reduction is the longest task and leaves the fewest bytes in the cache, so pulls stay further behind.
+    const uint32_t pull_lag = geometry.flight({slot, lanes.held, lanes.held}, slot, ranks + 1, chunks).lag;
+    pipeline_ = {chunks, flight.lag, pull_lag, {ranks - 1, rooted && pulls ? 0U : 1U, pulls ? ranks - 1 : 0}};
   }
 
   [[nodiscard]] constexpr uint32_t tasks() const { return pipeline_.tasks(); }

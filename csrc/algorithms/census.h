@@ -10,9 +10,16 @@ struct Census {
   Placement placement;
   Ids ids;
   int top_k;
-  int32_t* per_rank;    // zero at first
-  int32_t* per_expert;  // likewise
-  bool* in_rank;        // [tokens][ranks]
+  int32_t* per_rank;
+  int32_t* per_expert;
+  bool* in_rank;  // [tokens][ranks]
+
+  // Before any token is counted.
+  CROSSDOCK_SHARED void clear(int lane, int width) const {
+    for (int key = lane; key < placement.ranks + placement.experts; key += width) {
+      (key < placement.ranks ? per_rank[key] : per_expert[key - placement.ranks]) = 0;
+    }
+  }
 
   CROSSDOCK_SHARED void operator()(int64_t token) const {
     bool* goes_to = in_rank + (token * placement.ranks);

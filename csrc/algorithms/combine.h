@@ -62,11 +62,11 @@ class Combine : public Summing {
     return true;
   }
 
-  // A task's time is mostly its trips to the plan, so it takes as many tokens as a dispatch's may. With more
-  // ranks than top-k slots, most rows of an inbox stay empty.
+  // With more ranks than top-k slots, most rows of an inbox stay empty. With one row for each token, a task's
+  // time is mostly its trips to the plan, so it takes as many tokens as a dispatch's may.
   static Allowance allowance(const Geometry& geometry, const Plan& plan) {
     Allowance wanted = geometry.inboxes.times(std::clamp(geometry.ranks() / plan.top_k, 1, Batch::kRows));
-    wanted.slot = greater(wanted.slot, geometry.ring.slot);
+    wanted.slot = greater(wanted.slot, plan.ledger.by_rank ? geometry.ring.slot : 0);
     return wanted;
   }
 

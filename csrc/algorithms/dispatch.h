@@ -12,7 +12,7 @@ class Dispatch : public Spreading {
  public:
   // A writer that quantizes needs a longer lead.
   Dispatch(const Geometry& geometry, const Arguments& arguments)
-      : Dispatch(geometry, arguments, arguments.scales.quantizer.is_on() ? 2 : 1) {}
+      : Dispatch(geometry, arguments, arguments.scales.quantizer.is_on() ? 4 : 1) {}
 
   Dispatch(const Geometry& geometry, const Arguments& arguments, uint32_t ring_factor)
       : Spreading(geometry, arguments) {

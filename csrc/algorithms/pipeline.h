@@ -25,19 +25,24 @@ class Pipeline {
 
   Pipeline() = default;
   // `widths`: each stage's tasks per chunk.
-  Pipeline(uint64_t chunks, uint32_t lag, const Widths& widths)
+  Pipeline(uint64_t chunks, uint32_t lag, const Widths& widths) : Pipeline(chunks, lag, lag, widths) {}
+
+  // The last stage has a lag of its own, which only operator[] knows of.
+  Pipeline(uint64_t chunks, uint32_t lag, uint32_t last_lag, const Widths& widths)
       : widths_(widths), chunks_(static_cast<uint32_t>(chunks)), lag_(lesser(lag, chunks_)) {
     std::array<uint64_t, kRuns + 1> bounds{};
-    for (uint64_t stage = 0; stage < kStages; ++stage) {
-      bounds[stage] = stage * lag_;
-      bounds[kStages + stage] = (stage * lag_) + chunks;
+    bounds[kStages] = chunks;
+    for (int stage = 1; stage < kStages; ++stage) {
+      behind_[stage] = behind_[stage - 1] + (stage + 1 < kStages ? lag_ : lesser(last_lag, chunks_));
+      bounds[stage] = behind_[stage];
+      bounds[kStages + stage] = behind_[stage] + chunks;
     }
     std::ranges::sort(bounds);
     uint64_t tasks = 0;
     for (int run = 0; run < kRuns; ++run) {
       uint32_t width = 0;
       for (uint64_t stage = 0; stage < kStages; ++stage) {
-        width += bounds[run] - (stage * lag_) < chunks ? widths[stage] : 0;
+        width += bounds[run] - behind_[stage] < chunks ? widths[stage] : 0;
       }
       runs_[run] = {static_cast<uint32_t>(tasks), static_cast<uint32_t>(bounds[run]),
                     Divisor(greater(width, 1))};
@@ -67,7 +72,7 @@ class Pipeline {
     CROSSDOCK_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
       // Both subtractions wrap round to numbers too large to match.
-      const uint32_t chunk = step - (stage * lag_);
+      const uint32_t chunk = step - (stage > 0 ? behind_[stage] : 0);
       if (chunk < chunks_) {
         if (index < widths_[stage]) {
           task = {stage, chunk, static_cast<int>(index)};
@@ -120,6 +125,7 @@ class Pipeline {
   }
 
   Widths widths_{};
+  std::array<uint32_t, kStages> behind_{};  // chunks, from the first stage
   uint32_t chunks_ = 0;
   uint32_t lag_ = 0;
   uint32_t tasks_ = 0;

@@ -40,8 +40,9 @@ class RowChunks {
                       uint32_t note_bytes, uint32_t lanes, Extras extras)
       : row_bytes_(row_bytes), most_tokens_(plan.most_tokens), has_no_bound_(plan.ledger.has_capacity) {
     const uint32_t notes = round_up(note_bytes * plan.top_k, geometry.atlas != nullptr ? kVectorBytes : 1);
-    const uint32_t room =
-        geometry.fit_slot(greater(geometry.widest_row, allowance.slot) + notes + Layout::kLine, lanes);
+    const uint32_t for_rows = greater(geometry.widest_row, allowance.slot);
+    // Notes and scales are not staged, so they must not cost a chunk one of its rows.
+    const uint32_t room = geometry.fit_slot(for_rows + (for_rows / 8) + notes + Layout::kLine, lanes);
     uint32_t widest = room - lesser(notes, room / 2);
     if (extras.scales_per_line > 0) {
       widest = greater((widest - (3 * kVectorBytes)) / (Layout::kLine + extras.scales_per_line), 1) *

@@ -51,7 +51,7 @@ uint32_t Freight::scale_bytes() const {
 
 uint64_t Freight::hash() const {
   return has_scales()
-             ? c10::get_hash(scale_bytes(), tokens.scalar_type(), static_cast<int>(quantizer_.format),
+             ? c10::get_hash(scale_bytes(), tokens.scalar_type(), std::to_underlying(quantizer_.format),
                              given_ ? given_->scalar_type() : at::kByte)
              : 0;
 }
@@ -69,19 +69,15 @@ void Freight::allocate(int64_t count, int64_t per_group) {
   }
   const auto size = static_cast<int64_t>(at::elementSize(type));
   const auto columns = by_slot_ ? 1 : ceil_div<int64_t>(scale_bytes(), size);
-  const int64_t groups = per_group > 0 ? count / per_group : 1;
   const int64_t each = per_group > 0 ? per_group : count;
   // The GEMMs that want columns load each from a 16-byte boundary.
-  const int64_t height = column_major_ ? round_up(each, 4) : each;
-  at::Tensor all = at::empty({groups, column_major_ ? columns : each, column_major_ ? height : columns},
-                             options.dtype(type));
+  const std::array sizes{count / greater(per_group, 1), column_major_ ? columns : each,
+                         column_major_ ? round_up(each, 4) : columns};
+  const at::Tensor all = at::empty(at::IntArrayRef(sizes).slice(per_group > 0 ? 0 : 1), options.dtype(type));
   if (columns * size > scale_bytes()) {
     all.zero_();
   }
-  if (column_major_) {
-    all = all.transpose(1, 2).narrow(1, 0, each);
-  }
-  row_scales = per_group > 0 ? all : all.select(0, 0);
+  row_scales = column_major_ ? all.mT().narrow(-2, 0, each) : all;
 }
 
 Scales Freight::scales() const {

@@ -1,7 +1,6 @@
 #include "backend/ids.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
 #include "algorithms/census.h"
 #include "backend/routing.h"
@@ -23,6 +22,7 @@ void take(const Census& census, const at::Tensor& ids) {
   }
 #endif
   TORCH_CHECK_VALUE(ids.is_cpu(), "this build of Crossdock takes no tensors on ", ids.device());
+  census.clear(0, 1);
   for (int64_t token = 0, tokens = ids.size(0); token < tokens; ++token) {
     census(token);
   }
@@ -44,16 +44,17 @@ std::array<at::Tensor, 3> count_ids(const at::Tensor& ids, int experts, int rank
   check_ids(ids);
   const at::Tensor packed = dense(ids);
   const at::TensorOptions options(ids.device());
-  const auto counts = at::zeros(ranks + experts, options.dtype(at::kInt)).split_with_sizes({ranks, experts});
+  const at::Tensor per_rank = at::empty(ranks, options.dtype(at::kInt));
+  const at::Tensor per_expert = at::empty(experts, options.dtype(at::kInt));
   const at::Tensor in_rank = at::empty({ids.size(0), ranks}, options.dtype(at::kBool));
   take({{experts, ranks},
         ids_in(packed),
         static_cast<int>(ids.size(1)),
-        data_of<int32_t>(counts[0]),
-        data_of<int32_t>(counts[1]),
+        data_of<int32_t>(per_rank),
+        data_of<int32_t>(per_expert),
         data_of<bool>(in_rank)},
        packed);
-  return {counts[0], counts[1], in_rank};
+  return {per_rank, per_expert, in_rank};
 }
 
 }  // namespace crossdock
