@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <set>
 
 #include "world.h"
 
@@ -17,6 +18,7 @@ struct Problem {
   bool one_expert = false;
   bool uniform = false;  // all ranks have the most tokens, and each token distinct experts
   int align = 0;         // above zero: an open plan, with a capacity and a scale for each token
+  bool by_rank = false;  // with an `align` of 1: one row for each token and rank
 
   [[nodiscard]] int tokens(int rank) const {
     if (uniform) {
@@ -66,6 +68,27 @@ class Layer {
   }
 
   void dispatch() { check_rows(spread()); }
+
+  // Both passes.
+  void by_rank() {
+    spread();
+    const Rows expected = expected_rows_by_rank();
+    expect(row_ids_ == expected.ids && row_weights_ == expected.weights, "each row's ids and weights");
+    expect(rows_ == expected.values && row_scales_ == expected.scales, "a row for each token and rank");
+    Floats out(x_.size());
+    run(Kind::kCombine,
+        combine_job(member_.geometry, {plan_, DType::kFloat32, row_bytes(), bytes_of(rows_), bytes_of(out)}));
+    for (size_t token = 0; token < out.size() / problem_.hidden; ++token) {
+      std::set<int> ranks;
+      for (const int id : std::span(ids_).subspan(token * problem_.top_k, problem_.top_k)) {
+        ranks.insert(id >= 0 ? plan_.placement.rank_of(id) : -1);
+      }
+      ranks.erase(-1);
+      for (size_t at = token * problem_.hidden; at < (token + 1) * problem_.hidden; ++at) {
+        expect(out[at] == x_[at] * static_cast<float>(ranks.size()), "a token once for each of its ranks");
+      }
+    }
+  }
 
   // Returns the offsets.
   std::vector<int32_t> spread() {
@@ -157,17 +180,19 @@ class Layer {
     plan_.visits = visits_.data();
     plan_.entries = entries_.data();
     rows_.assign(size_t{1} * rows * problem_.hidden, kUnwritten);
-    row_weights_.assign(rows, kUnwritten);
+    row_ids_.assign(size_t{1} * rows * (problem_.by_rank ? problem_.top_k : 1), 0);
+    row_weights_.assign(row_ids_.size(), kUnwritten);
   }
 
   Spreading::Arguments spreading(const Prefixes& prefixes) {
-    return {plan_,     row_bytes(),     bytes_of(x_),       bytes_of(rows_),
-            &prefixes, weights_.data(), row_weights_.data()};
+    return {plan_,     row_bytes(),     bytes_of(x_),        bytes_of(rows_),
+            &prefixes, weights_.data(), row_weights_.data(), {row_ids_.data(), false}};
   }
 
   // With just enough room, and visits for only half of the tokens, so that the others are searched for.
   void spread_with_capacity(Counting::Arguments& route) {
-    const int capacity = static_cast<int>(expected_rows().weights.size());
+    const int capacity =
+        static_cast<int>((problem_.by_rank ? expected_rows_by_rank() : expected_rows()).scales.size());
     first_entries_.resize(plan_.placement.ranks + 1);
     gaps_.resize(plan_.placement.count(me_));
     entry_tokens_.resize(capacity);
@@ -177,7 +202,8 @@ class Layer {
                     entry_tokens_.data(),
                     problem_.most_tokens / 2,
                     problem_.align > 1,
-                    true};
+                    true,
+                    problem_.by_rank};
     route.plan = plan_;
     route.seating = {Divisor(problem_.align), capacity};
     make_room(capacity, Ledger::kLargeBatch, plan_.ledger.visited_tokens);
@@ -199,6 +225,7 @@ class Layer {
     Floats weights;
     Floats scales;
     std::vector<int32_t> offsets;
+    std::vector<int32_t> ids;
   };
 
   [[nodiscard]] Rows expected_rows() const {
@@ -221,14 +248,43 @@ class Layer {
     Rows all;
     for (const Rows& rows : by_expert) {
       const auto end = all.weights.size() + round_up<size_t>(rows.weights.size(), greater(problem_.align, 1));
-      std::ranges::copy(rows.values, std::back_inserter(all.values));
-      std::ranges::copy(rows.weights, std::back_inserter(all.weights));
-      std::ranges::copy(rows.scales, std::back_inserter(all.scales));
+      all.values.append_range(rows.values);
+      all.weights.append_range(rows.weights);
+      all.scales.append_range(rows.scales);
       all.values.resize(end * problem_.hidden);
       all.weights.resize(end);
       all.scales.resize(end);
       all.offsets.push_back(static_cast<int32_t>(end));
     }
+    return all;
+  }
+
+  // With a few rows to spare.
+  [[nodiscard]] Rows expected_rows_by_rank() const {
+    Rows all;
+    const int first = plan_.placement.first(me_);
+    auto is_here = [&](int id) { return id >= first && id < first + plan_.placement.count(me_); };
+    for (int owner = 0; owner < plan_.placement.ranks; ++owner) {
+      const auto ids = problem_.ids(owner);
+      const Floats x = problem_.per_token(owner, problem_.hidden);
+      const Floats weights = problem_.per_token(owner, problem_.top_k);
+      const Floats scales = problem_.per_token(owner, 1);
+      for (size_t token = 0; token < scales.size(); ++token) {
+        if (std::ranges::any_of(std::span(ids).subspan(token * problem_.top_k, problem_.top_k), is_here)) {
+          all.values.append_range(std::span(x).subspan(token * problem_.hidden, problem_.hidden));
+          all.scales.push_back(scales[token]);
+          for (size_t slot = token * problem_.top_k; slot < (token + 1) * problem_.top_k; ++slot) {
+            all.ids.push_back(is_here(ids[slot]) ? ids[slot] - first : -1);
+            all.weights.push_back(is_here(ids[slot]) ? weights[slot] : 0);
+          }
+        }
+      }
+    }
+    const size_t rows = all.scales.size() + 3;
+    all.values.resize(rows * problem_.hidden, kUnwritten);
+    all.scales.resize(rows, kUnwritten);
+    all.ids.resize(rows * problem_.top_k, -1);
+    all.weights.resize(rows * problem_.top_k, 0);
     return all;
   }
 
@@ -251,6 +307,7 @@ class Layer {
   std::vector<int32_t> entries_;
   std::vector<uint8_t> slots_;
   Floats rows_;
+  std::vector<int32_t> row_ids_;
   Floats row_weights_;
   Floats row_scales_;
   RouteSummary summary_{};

@@ -17,5 +17,22 @@ TEST_CASE("routings are made first and replayed later") {
   on_threads(setup.ranks, [&](int me) { check_layers(world.member(me), problems); });
 }
 
+TEST_CASE("a token may make one row on each of its ranks") {
+  const Setup setup = GENERATE(from_range(setups()));
+  CAPTURE(setup);
+  World world(setup);
+  on_threads(setup.ranks, [&](int me) {
+    for (const auto& [top_k, hidden, tokens] : {std::array{7, 9, 90}, {64, 600, 9}, {2, 9001, 9}}) {
+      Layer(world.member(me), {.experts = 11,
+                               .top_k = top_k,
+                               .hidden = hidden,
+                               .most_tokens = tokens,
+                               .align = 1,
+                               .by_rank = true})
+          .by_rank();
+    }
+  });
+}
+
 }  // namespace
 }  // namespace crossdock::test
