@@ -17,7 +17,7 @@ inline constexpr bool kIsOpen = std::is_base_of_v<OpenJob, Job>;
 template <class Pass, bool kScaled = false>
 class Open : public Pass, public OpenJob {
  public:
-  Open(const Geometry& geometry, const typename Pass::Arguments& arguments)
+  Open(const Geometry& geometry, const Pass::Arguments& arguments)
       : Pass(geometry, arguments), guess_(guess_tasks(geometry, arguments.plan)) {}
 
   // Only a guess, for the size of a launch.

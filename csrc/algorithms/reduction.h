@@ -23,7 +23,7 @@ struct Reduction {
 template <class T, ReduceOp kOp>
 struct Reducer {
   using Value = T;
-  using Wide = typename Element<T>::Wide;
+  using Wide = Element<T>::Wide;
   static constexpr bool kWeighs = kOp == ReduceOp::kSum && std::is_floating_point_v<Wide>;
 
   CROSSDOCK_SHARED static Wide start(Wide wide, float weight) {

@@ -149,7 +149,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   charter.timeout = options ? options->timeout : charter.timeout;
   // PyTorch numbers the ranks of a shrunken default group afresh.
   if (world_ == meeting_.lookout) {
-    std::iota(charter.roster.global_ranks.begin(), charter.roster.global_ranks.end(), 0);
+    std::ranges::iota(charter.roster.global_ranks, 0);
     charter.world = nullptr;
     charter.is_world = true;
   }

@@ -25,8 +25,8 @@ template <class Reducer>
 [[gnu::always_inline]] inline void reduce_block(std::byte* to, std::span<std::byte* const> inputs,
                                                 const float* weights, int divisor, size_t first,
                                                 size_t count) {
-  using Value = typename Reducer::Value;
-  using Wide = typename Reducer::Wide;
+  using Value = Reducer::Value;
+  using Wide = Reducer::Wide;
   std::array<Wide, kBlock> sums;
   const Value* values = reinterpret_cast<const Value*>(inputs[0]) + first;
   float weight = weights != nullptr ? weights[0] : 1;
@@ -103,7 +103,7 @@ CROSSDOCK_VECTORISED void quantize_as(Float8E4M3* to, std::byte* scales, const V
 
 void quantize(std::byte* to, std::byte* scales, const std::byte* from, size_t channels, Quantizer quantizer) {
   with_row_summer(quantizer.dtype, [&](auto reducer) {
-    using Value = typename decltype(reducer)::Value;
+    using Value = decltype(reducer)::Value;
     quantize_as(reinterpret_cast<Float8E4M3*>(to), scales, reinterpret_cast<const Value*>(from), channels,
                 quantizer.format);
   });
@@ -146,7 +146,7 @@ void reduce(std::byte* to, std::span<std::byte* const> inputs, const float* weig
 float dot(const std::byte* a, const std::byte* b, size_t bytes, DType dtype) {
   float result = 0;
   with_row_summer(dtype, [&](auto reducer) {
-    using Value = typename decltype(reducer)::Value;
+    using Value = decltype(reducer)::Value;
     result =
         dot_as(reinterpret_cast<const Value*>(a), reinterpret_cast<const Value*>(b), bytes / sizeof(Value));
   });

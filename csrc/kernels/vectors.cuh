@@ -68,8 +68,8 @@ __device__ __forceinline__ void store_vector(std::byte* to, uint4 value, uint32_
 template <class Reducer>
 class Accumulator {
  public:
-  using Value = typename Reducer::Value;
-  using Wide = typename Reducer::Wide;
+  using Value = Reducer::Value;
+  using Wide = Reducer::Wide;
   static constexpr int kCount = kVector / sizeof(Value);
 
   Accumulator() = default;

@@ -13,8 +13,8 @@ namespace {
 ibv_port_attr query_port(ibv_context* context, int port) {
   ibv_port_attr state{};
   // The header's macro of this name would link to the library.
-  check_verbs((verbs().ibv_query_port)(context, port, reinterpret_cast<_compat_ibv_port_attr*>(&state)),
-              "ibv_query_port");
+  const auto query = verbs().ibv_query_port;
+  check_verbs(query(context, port, reinterpret_cast<_compat_ibv_port_attr*>(&state)), "ibv_query_port");
   return state;
 }
 

@@ -52,7 +52,7 @@ struct Group {
 
   [[nodiscard]] Meeting meeting(int rank, std::chrono::nanoseconds timeout = std::chrono::seconds(60)) const {
     std::vector<int> members(hosts.size());
-    std::iota(members.begin(), members.end(), 0);
+    std::ranges::iota(members, 0);
     Meeting meeting{store, "key", {"g", rank, members, {}}, timeout, {hosts[rank]}};
     meeting.lookout = std::make_shared<Lookout>(Lookout::Place{store, "key"}, meeting.roster, meeting.alarm,
                                                 Settings{.host_id = meeting.host_id});
@@ -71,8 +71,7 @@ void expect_error(const Call& call, const std::vector<int>& ranks, const std::st
   try {
     call();
   } catch (const Error& error) {
-    expect(error.ranks() == ranks && std::string(error.what()).find(words) != std::string::npos,
-           error.what());
+    expect(error.ranks() == ranks && std::string_view(error.what()).contains(words), error.what());
     return;
   }
   expect(false, "no error");

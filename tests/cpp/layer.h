@@ -34,7 +34,7 @@ struct Problem {
     std::ranges::generate(ids,
                           [&] { return one_expert ? 0 : static_cast<int>(random() % (experts + 1)) - 1; });
     std::vector<int32_t> all(uniform ? experts : 0);
-    std::iota(all.begin(), all.end(), 0);
+    std::ranges::iota(all, 0);
     for (size_t slot = 0; uniform && slot < ids.size(); slot += top_k) {
       std::ranges::sample(all, &ids[slot], top_k, random);
     }

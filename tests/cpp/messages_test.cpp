@@ -56,8 +56,15 @@ TEST_CASE("a batch exchanges with a peer that takes one message at a time") {
   const Group group{GENERATE("aa", "ab")};
   const uint32_t depth = GENERATE(1, 4);
   const int teams = GENERATE(1, 2, 3);
+  std::array<std::byte*, 2> mappings{};
+  std::barrier both(2);
   on_threads(2, [&](int me) {
     cpu::Engine engine(group.meeting(me), {.window_bytes = Pairing::kWindowBytes, .max_depth = depth});
+    // ThreadSanitizer cannot see that two mappings are one memory, and so misses what the peer orders.
+    Station station = engine.station();
+    mappings[me] = station.windows;
+    both.arrive_and_wait();
+    station.windows = mappings[engine.network() == nullptr ? 0 : me];
     std::array<Progress, 2> progress{};
     std::vector<Delivery::Leg> legs;
     std::vector<Delivery::Item> items;
@@ -65,7 +72,7 @@ TEST_CASE("a batch exchanges with a peer that takes one message at a time") {
     for (const bool sends : {me == 0, me != 0}) {
       for (int number = 0; number < std::ssize(kLengths); ++number) {
         if (me == 1 || number == 0) {
-          legs.push_back({Way(engine.station(), engine.geometry(), sends), &progress[sends ? 1 : 0],
+          legs.push_back({Way(station, engine.geometry(), sends), &progress[sends ? 1 : 0],
                           static_cast<uint32_t>(items.size()), 0, 0});
         }
         auto& bytes = buffers.emplace_back(message(me, number));
@@ -77,6 +84,7 @@ TEST_CASE("a batch exchanges with a peer that takes one message at a time") {
       }
     }
     expect(me == 1 || deliver(engine, legs, items, teams), "the batch");
+    both.arrive_and_wait();
     auto received = std::next(buffers.begin(), me == 0 ? kLengths.size() : 0);
     for (int number = 0; number < std::ssize(kLengths); ++number) {
       expect(*received++ == message(1 - me, number), "what arrived");

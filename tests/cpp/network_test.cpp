@@ -92,7 +92,7 @@ TEST_CASE("every rank has one lane at one gateway of each host, within the limit
 TEST_CASE("a group past the limits is refused") {
   CHECK_THROWS_WITH(Atlas(std::vector<std::string>(kMaxSeats + 1)), Catch::Contains("256 ranks on a host"));
   std::vector<std::string> places(kMaxHosts + 1);
-  std::ranges::generate(places, [host = 0]() mutable { return text(host++); });
+  std::ranges::generate(places, [host = 0] mutable { return text(host++); });
   CHECK_THROWS_WITH(Atlas(places), Catch::Contains("256 hosts"));
 }
 

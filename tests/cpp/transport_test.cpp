@@ -92,7 +92,7 @@ TEST_CASE("calls and their callbacks stay in order whoever runs them, and a call
   std::vector<int> calls;
   std::vector<int> callbacks;
   std::vector<int> expected(3000);
-  std::iota(expected.begin(), expected.end(), 0);
+  std::ranges::iota(expected, 0);
   cpu::Worker worker;
   bool all_ended = true;
   for (const int i : expected) {

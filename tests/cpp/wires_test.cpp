@@ -53,7 +53,7 @@ class Link {
           std::move(wire));
     }
     std::ranges::generate(windows[0],
-                          [random = std::minstd_rand(1)]() mutable { return std::byte(random() >> 8); });
+                          [random = std::minstd_rand(1)] mutable { return std::byte(random() >> 8); });
   }
 
   void command(Command command) {
