@@ -176,7 +176,10 @@ def awaiting_a_later_future(me):
     dist.barrier()
     if me.rank == 1:
         me.store().wait(["chained"])
-    first, second = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+    first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    # Or both deadlines fall together, and rank 1 may be first to blame rank 0, for being late.
+    time.sleep(me.rank)
+    second = dist.all_reduce(torch.ones(1), async_op=True).get_future()
     chained = first.then(lambda _: second.wait()) if me.rank == 0 else second
     me.store().set("chained", "+")
     with pytest.raises(RuntimeError, match=r"on rank 0 .*callback has held up later operations"):
