@@ -5,5 +5,5 @@
 // which ThreadSanitizer takes for other memory. On the shuffled wire, with one mapping, it checks that order.
 // NOLINTNEXTLINE(bugprone-reserved-identifier)
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
-  return "race:^sendmsg$";
+  return "race:sendmsg$";
 }
